@@ -1,0 +1,48 @@
+//! Finding where a source's chain parts from ours.
+
+use crate::{BlockRef, Result, Source, Standing};
+
+/// How a source's chain compares with blocks that we know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Divergence {
+    /// It has them all.
+    None,
+    /// It has a mere prefix of them. This is not a fork: wait.
+    Behind,
+    /// It has replaced some.
+    Fork {
+        /// The newest known block that it still has: the common ancestor to go back to.
+        ancestor: Option<BlockRef>,
+        /// The oldest known block that it has replaced.
+        orphan: BlockRef,
+        /// Whether its tip is below our newest block.
+        shorter: bool,
+    },
+}
+
+/// Compares `known`, which is ascending and on one branch, with the source's chain.
+///
+/// Takes about twice the logarithm of the fork's depth in questions, and asks about old blocks only if
+/// the fork reaches them, since a pruned node cannot answer for those.
+pub async fn find_divergence<S: Source + ?Sized>(source: &S, known: &[BlockRef]) -> Result<Divergence> {
+    // Blocks before `held` are canonical, and those from `lost` on are not.
+    let (mut held, mut lost) = (0, known.len());
+    let (mut stride, mut first_lost, mut shorter) = (1, Standing::Canonical, false);
+    while held < lost {
+        let probe = if held == 0 { lost.saturating_sub(stride) } else { held.midpoint(lost) };
+        match source.standing(known[probe]).await? {
+            Standing::Canonical => held = probe + 1,
+            standing => {
+                (lost, first_lost, stride) = (probe, standing, stride * 2);
+                shorter |= standing == Standing::AboveTip;
+            }
+        }
+    }
+    Ok(match first_lost {
+        Standing::Canonical => Divergence::None,
+        Standing::AboveTip => Divergence::Behind,
+        Standing::Orphaned => {
+            Divergence::Fork { ancestor: known[..held].last().copied(), orphan: known[lost], shorter }
+        }
+    })
+}

@@ -1,0 +1,34 @@
+//! The spine of Counterfoil: a [`Source`] answers "what came after this?", a [`Sink`] stores the
+//! answer together with its receipt, and a [`Pipeline`] runs the one loop between them.
+//!
+//! This crate knows no chain, no database and no HTTP.
+
+mod backoff;
+mod checkpoint;
+mod error;
+mod events;
+mod fork;
+mod health;
+mod pipeline;
+mod position;
+mod prefetch;
+pub mod records;
+mod sink;
+mod source;
+mod stream;
+pub mod table;
+mod trail;
+
+pub use async_trait::async_trait;
+pub use checkpoint::{Checkpoint, OwnedTable, Question};
+pub use error::{BoxError, Error, Failure, Result, causes};
+pub use events::{Events, Located};
+pub use fork::{Divergence, find_divergence};
+pub use health::{Health, Report, State};
+pub use pipeline::Pipeline;
+pub use position::{BlockHash, BlockRef, Cursor, Position};
+pub use sink::{Sink, SinkProfile};
+pub use source::{Batch, Decode, Decoded, Head, Network, Page, Reader, Source, Span, Standing, Tally};
+pub use stream::{Gather, Step, Stream, StreamOptions};
+pub use tokio_util::sync::CancellationToken as Shutdown;
+pub use trail::Trail;

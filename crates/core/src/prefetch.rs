@@ -1,0 +1,49 @@
+//! Reading ahead of the sink, within a bound in bytes.
+
+use crate::{Batch, Error, Page, Reader, Result};
+use std::sync::Arc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_util::task::AbortOnDropHandle;
+
+const QUEUE_BYTES: usize = 16 << 20;
+/// Even empty pages take room, so that they cannot pile up behind a slow sink.
+const LEAST_PAGE_BYTES: usize = QUEUE_BYTES / 64;
+
+/// A reader running on a task of its own. Dropping it drops whatever was read ahead.
+pub(crate) struct Prefetch<B> {
+    pages: mpsc::UnboundedReceiver<(Result<Page<B>>, OwnedSemaphorePermit)>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl<B: Batch> Prefetch<B> {
+    pub(crate) fn spawn(mut reader: Box<dyn Reader<Batch = B>>) -> Self {
+        let (sender, pages) = mpsc::unbounded_channel();
+        let room = Arc::new(Semaphore::new(QUEUE_BYTES));
+        let task = tokio::spawn(async move {
+            loop {
+                let page = reader.next().await;
+                let failed = page.is_err();
+                // A page larger than the whole queue still gets through, alone.
+                let size = page.as_ref().map_or(0, |page| page.batch.size_bytes());
+                let size = size.clamp(LEAST_PAGE_BYTES, QUEUE_BYTES) as u32;
+                let Ok(permit) = room.clone().acquire_many_owned(size).await else { return };
+                if sender.send((page, permit)).is_err() || failed {
+                    return;
+                }
+            }
+        });
+        Self { pages, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Cancel-safe.
+    pub(crate) async fn next(&mut self) -> Result<Page<B>> {
+        match self.pages.recv().await {
+            Some((page, _room)) => page,
+            None => Err(Error::Refused("the source or its decoder panicked. Please report this".into())),
+        }
+    }
+
+    pub(crate) fn has_page_ready(&self) -> bool {
+        !self.pages.is_empty()
+    }
+}

@@ -1,0 +1,288 @@
+//! Where events come from.
+
+use crate::{BlockHash, BlockRef, Cursor, Error, Position, Result};
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, sync::Arc};
+
+/// One filter's view of one chain.
+///
+/// A source reports what its chain looks like now. It keeps no memory of what it delivered: retries,
+/// forks and finality are decided by the [`Stream`](crate::Stream) that reads it.
+#[async_trait]
+pub trait Source: Send + Sync + 'static {
+    /// What a page carries.
+    type Batch: Batch;
+
+    /// What this source selects, by name. A receipt made for other selections is not resumed.
+    fn selections(&self) -> BTreeMap<String, String>;
+
+    /// Whether reading costs in proportion to the blocks covered rather than to the events found.
+    /// Only then is a scan mark worth a write.
+    fn walks(&self) -> bool;
+
+    /// Which chain this is, asked afresh.
+    async fn network(&self) -> Result<Network>;
+
+    /// The tip and the finalized block, at most about a second old.
+    async fn head(&self) -> Result<Head>;
+
+    /// Whether `block` is on the chain now.
+    async fn standing(&self, block: BlockRef) -> Result<Standing>;
+
+    /// Starts reading. Dropping the reader abandons whatever it has fetched ahead.
+    fn read(&self, span: Span) -> Box<dyn Reader<Batch = Self::Batch>>;
+}
+
+/// A run of pages, each anchored on the end of the one before.
+#[async_trait]
+pub trait Reader: Send {
+    /// What a page carries.
+    type Batch;
+
+    /// The next page. With nothing new, waits up to about a second and returns a page of no blocks,
+    /// which still proves that the anchor is canonical.
+    ///
+    /// Fails with [`Error::Unanchored`] if the anchor is orphaned or above the tip, and with an error,
+    /// never an empty page, if the source does not hold the range. Not called again after an error.
+    async fn next(&mut self) -> Result<Page<Self::Batch>>;
+}
+
+/// The blocks to read.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    /// Where to begin.
+    pub after: Cursor,
+    /// The last height wanted, inclusive.
+    pub end_height: Option<u64>,
+    /// Whether to stop at the finalized block rather than at the tip.
+    pub finalized_only: bool,
+}
+
+impl Span {
+    /// The first height that may not be read yet, given `head`.
+    pub fn limit_exclusive(&self, head: &Head) -> u64 {
+        let newest = if self.finalized_only { head.finalized_height() } else { Some(head.tip_height) };
+        newest.map_or(0, |newest| newest.min(self.end_height.unwrap_or(u64::MAX)).saturating_add(1))
+    }
+}
+
+/// Every matching event of some whole, consecutive blocks.
+#[derive(Debug)]
+pub struct Page<B> {
+    /// The events, in chain order.
+    pub batch: B,
+    /// Blocks that the page covers, ascending: its last one always, each unfinalized one with events,
+    /// and any others that the source knows. Empty if there was nothing new.
+    pub blocks: Vec<BlockRef>,
+    /// The chain's head. Its finalized block is on the same branch as this page.
+    pub head: Head,
+}
+
+impl<B: Batch> Page<B> {
+    /// A page that only confirms the anchor.
+    pub fn empty(head: Head) -> Self {
+        Self { batch: B::default(), blocks: Vec::new(), head }
+    }
+
+    /// The blocks that a fork could still remove.
+    pub fn unfinalized_blocks(&self) -> &[BlockRef] {
+        let finalized_height = self.head.finalized_height();
+        &self.blocks[self.blocks.partition_point(|block| Some(block.height) <= finalized_height)..]
+    }
+
+    /// Adds the page that follows this one.
+    pub(crate) fn append(&mut self, next: Self) {
+        self.batch.append(next.batch);
+        self.blocks.extend(next.blocks);
+        self.head = next.head;
+    }
+}
+
+/// How far a chain has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Head {
+    /// The height of the newest block.
+    pub tip_height: u64,
+    /// The newest block that no fork should remove.
+    pub finalized: Option<BlockRef>,
+}
+
+impl Head {
+    /// The height of the finalized block.
+    pub fn finalized_height(&self) -> Option<u64> {
+        self.finalized.map(|block| block.height)
+    }
+}
+
+/// What a source says of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It is on the chain.
+    Canonical,
+    /// Another block has its height.
+    Orphaned,
+    /// The source has not reached its height.
+    AboveTip,
+}
+
+impl Standing {
+    /// The standing of `block`, given the hash that the source has at its height.
+    pub fn of(block: BlockRef, canonical_hash: Option<BlockHash>) -> Self {
+        match canonical_hash {
+            Some(hash) if hash == block.hash => Self::Canonical,
+            Some(_) => Self::Orphaned,
+            None => Self::AboveTip,
+        }
+    }
+}
+
+/// A chain's identity.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    /// The kind of chain and its id, such as `evm:1`.
+    pub id: String,
+    /// The first block's hash, where the source can tell. It tells apart test chains that share an id.
+    pub genesis: Option<BlockHash>,
+}
+
+impl Network {
+    /// Fails unless `found` can be this same chain.
+    pub fn expect(&self, found: &Self) -> Result<()> {
+        let difference = match (self.genesis, found.genesis) {
+            _ if self.id != found.id => format!("it is {}, not {}", found.id, self.id),
+            (Some(ours), Some(theirs)) if ours != theirs => {
+                format!("its first block is {theirs}, not {ours}")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::NeedsReset(format!("the source is another network than the stored one: {difference}")))
+    }
+}
+
+/// The events of a page, in whatever form suits its sink.
+pub trait Batch: Default + Send + Sync + 'static {
+    /// Counts the events at or below `height`.
+    fn tally(&self, height: u64) -> Tally;
+
+    /// About how much memory the batch holds. Queues are bounded by this.
+    fn size_bytes(&self) -> usize;
+
+    /// Adds the events of later blocks.
+    fn append(&mut self, later: Self);
+}
+
+/// A count of events, and the place of the last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    /// The last event, a rejected one included.
+    pub last: Option<Position>,
+    /// Events that were delivered.
+    pub events: u64,
+    /// Events that were kept raw because they would not decode.
+    pub rejects: u64,
+}
+
+impl Tally {
+    /// The tally of both sets of events.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            last: self.last.max(other.last),
+            events: self.events + other.events,
+            rejects: self.rejects + other.rejects,
+        }
+    }
+}
+
+/// Turns one kind of batch into another. It cannot fail: no event may stop a pipeline.
+pub trait Decode<Raw>: Send + Sync + 'static {
+    /// What comes out.
+    type Batch: Batch;
+
+    /// What is selected, by name. This replaces the raw source's own account.
+    fn selections(&self) -> BTreeMap<String, String>;
+
+    /// Decodes one page's events, keeping their order.
+    fn decode(&self, raw: Raw) -> Self::Batch;
+}
+
+/// A source whose pages pass through a decoder.
+pub struct Decoded<S, D> {
+    source: S,
+    decoder: Arc<D>,
+}
+
+impl<S, D> Decoded<S, D> {
+    /// Decodes every page of `source`.
+    pub fn new(source: S, decoder: D) -> Self {
+        Self { source, decoder: Arc::new(decoder) }
+    }
+}
+
+#[async_trait]
+impl<S: Source, D: Decode<S::Batch>> Source for Decoded<S, D> {
+    type Batch = D::Batch;
+
+    fn selections(&self) -> BTreeMap<String, String> {
+        self.decoder.selections()
+    }
+
+    fn walks(&self) -> bool {
+        self.source.walks()
+    }
+
+    async fn network(&self) -> Result<Network> {
+        self.source.network().await
+    }
+
+    async fn head(&self) -> Result<Head> {
+        self.source.head().await
+    }
+
+    async fn standing(&self, block: BlockRef) -> Result<Standing> {
+        self.source.standing(block).await
+    }
+
+    fn read(&self, span: Span) -> Box<dyn Reader<Batch = D::Batch>> {
+        Box::new(Decoded { source: self.source.read(span), decoder: self.decoder.clone() })
+    }
+}
+
+#[async_trait]
+impl<Raw: Send, D: Decode<Raw>> Reader for Decoded<Box<dyn Reader<Batch = Raw>>, D> {
+    type Batch = D::Batch;
+
+    async fn next(&mut self) -> Result<Page<D::Batch>> {
+        let Page { batch, blocks, head } = self.source.next().await?;
+        Ok(Page { batch: self.decoder.decode(batch), blocks, head })
+    }
+}
+
+#[async_trait]
+impl<B: Batch> Source for Arc<dyn Source<Batch = B>> {
+    type Batch = B;
+
+    fn selections(&self) -> BTreeMap<String, String> {
+        (**self).selections()
+    }
+
+    fn walks(&self) -> bool {
+        (**self).walks()
+    }
+
+    async fn network(&self) -> Result<Network> {
+        (**self).network().await
+    }
+
+    async fn head(&self) -> Result<Head> {
+        (**self).head().await
+    }
+
+    async fn standing(&self, block: BlockRef) -> Result<Standing> {
+        (**self).standing(block).await
+    }
+
+    fn read(&self, span: Span) -> Box<dyn Reader<Batch = B>> {
+        (**self).read(span)
+    }
+}

@@ -1,0 +1,257 @@
+//! A source's pages in order, through outages and forks.
+
+use crate::{
+    Batch, BlockRef, Cursor, Divergence, Error, Head, Health, Network, Page, Result, Source, Span, Trail,
+    backoff::Backoff, find_divergence, prefetch::Prefetch,
+};
+use std::{sync::Arc, time::Duration};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+/// How long a source must stand by a conflicting branch with a lower tip before it is followed. A
+/// load balancer's stale backend looks just like one, for a moment.
+const SHORTER_BRANCH_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a stream reads, and when it ends.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StreamOptions {
+    /// The last height wanted, inclusive. The stream ends once that block is read and final.
+    pub end_height: Option<u64>,
+    /// Whether to deliver finalized blocks only.
+    pub finalized_only: bool,
+    /// Whether to end on first catching up.
+    pub once: bool,
+    /// How pages are joined.
+    pub gather: Gather,
+}
+
+/// How pages are joined into fewer, larger ones while a stream is catching up.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather {
+    /// Stop joining at this size.
+    pub bytes: usize,
+    /// How long to wait for pages that have not arrived yet.
+    pub linger: Duration,
+}
+
+impl Default for Gather {
+    fn default() -> Self {
+        Self { bytes: 8 << 20, linger: Duration::ZERO }
+    }
+}
+
+/// What a consumer must do next.
+#[derive(Debug)]
+pub enum Step<B> {
+    /// Store these events. A page may be empty.
+    Page(Page<B>),
+    /// The chain forked: undo every block from this cursor's `next_height` on.
+    Fork(Cursor),
+}
+
+/// Pages after a cursor, with retries, read-ahead and fork detection. The caller stores what it likes.
+pub struct Stream<S: Source> {
+    source: Arc<S>,
+    options: StreamOptions,
+    trail: Trail,
+    health: Health,
+    network: Option<Network>,
+    pages: Option<Prefetch<S::Batch>>,
+    /// Pages joined so far and when to stop waiting for more. Kept here so that `next` is cancel-safe.
+    gathered: Option<(Page<S::Batch>, Instant)>,
+    /// What ended the last read, to be dealt with after the pages before it.
+    interruption: Option<Error>,
+    /// The head that came with the last step, if that was a page.
+    head: Option<Head>,
+    /// The limit when the stream began, so that `once` ends even on a chain faster than its sink.
+    first_limit_exclusive: Option<u64>,
+    /// The conflict with a shorter branch that is being waited out, and since when.
+    conflict: Option<(BlockRef, Instant)>,
+    backoff: Backoff,
+    _head_watch: Option<AbortOnDropHandle<()>>,
+}
+
+impl<S: Source> Stream<S> {
+    /// A stream of what comes after a [`Cursor`], or after the end of a stored [`Trail`]. Must be
+    /// called within a Tokio runtime.
+    pub fn new(source: S, after: impl Into<Trail>, options: StreamOptions) -> Self {
+        let (source, health) = (Arc::new(source), Health::new("stream"));
+        let _head_watch = Some(watch_head(source.clone(), health.clone()));
+        Self { _head_watch, ..Self::resume(source, after.into(), options, health, None) }
+    }
+
+    pub(crate) fn resume(
+        source: Arc<S>,
+        trail: Trail,
+        options: StreamOptions,
+        health: Health,
+        network: Option<Network>,
+    ) -> Self {
+        Self {
+            source,
+            options,
+            trail,
+            health,
+            network,
+            pages: None,
+            gathered: None,
+            interruption: None,
+            head: None,
+            first_limit_exclusive: None,
+            conflict: None,
+            backoff: Backoff::default(),
+            _head_watch: None,
+        }
+    }
+
+    /// How far the stream has got. Store it with the events to resume across any fork.
+    pub fn trail(&self) -> &Trail {
+        &self.trail
+    }
+
+    /// The stream's health. A step counts there once the caller has come back for the next.
+    pub fn health(&self) -> Health {
+        self.health.clone()
+    }
+
+    /// The next step, or `None` at the end. Waits out every transient error. Cancel-safe.
+    pub async fn next(&mut self) -> Result<Option<Step<S::Batch>>> {
+        self.health.stored(&self.trail);
+        if let Some(head) = self.head {
+            let limit_exclusive = self.span().limit_exclusive(&head);
+            self.health.page_handled(&self.trail, head, limit_exclusive);
+            if self.is_finished(limit_exclusive) {
+                return Ok(None);
+            }
+            self.head = None;
+        }
+        loop {
+            let step = match self.gather().await {
+                Ok(page) => Ok(self.deliver(page)),
+                Err(Error::Unanchored) => self.resolve_fork().await,
+                Err(error) => Err(error),
+            };
+            match step {
+                Ok(step) => return Ok(Some(step)),
+                Err(error) => self.backoff.wait(error, &self.health).await?,
+            }
+        }
+    }
+
+    fn span(&self) -> Span {
+        let StreamOptions { end_height, finalized_only, .. } = self.options;
+        Span { after: self.trail.cursor(), end_height, finalized_only }
+    }
+
+    fn is_finished(&mut self, limit_exclusive: u64) -> bool {
+        let next_height = self.trail.cursor().next_height;
+        let goal_exclusive = limit_exclusive.min(*self.first_limit_exclusive.get_or_insert(limit_exclusive));
+        // An unfinalized last block could still be orphaned, so the stream stays to see it settle.
+        let settled =
+            |end: u64| next_height > end && self.trail.finalized().is_some_and(|at| at.height >= end);
+        (self.options.once && next_height >= goal_exclusive) || self.options.end_height.is_some_and(settled)
+    }
+
+    /// The next page, joined with those behind it while the stream is catching up.
+    async fn gather(&mut self) -> Result<Page<S::Batch>> {
+        if let Some(error) = self.interruption.take() {
+            return Err(error);
+        }
+        if self.pages.is_none() {
+            // After any interruption, the same URL may lead to another chain.
+            self.check_network().await?;
+        }
+        let (span, Gather { bytes, linger }) = (self.span(), self.options.gather);
+        let pages = self.pages.get_or_insert_with(|| Prefetch::spawn(self.source.read(span)));
+        loop {
+            let next = match &self.gathered {
+                None => Some(pages.next().await),
+                Some((page, _)) if page.batch.size_bytes() >= bytes => None,
+                Some(_) if pages.has_page_ready() => Some(pages.next().await),
+                Some((page, deadline)) if is_partial(page, &span) && Instant::now() < *deadline => {
+                    timeout_at(*deadline, pages.next()).await.ok()
+                }
+                Some(_) => None,
+            };
+            match (next, self.gathered.take()) {
+                (Some(Ok(next)), None) => self.gathered = Some((next, Instant::now() + linger)),
+                (Some(Ok(next)), Some((mut page, deadline))) => {
+                    page.append(next);
+                    self.gathered = Some((page, deadline));
+                }
+                (Some(Err(error)), gathered) => {
+                    self.pages = None;
+                    let Some((page, _)) = gathered else { return Err(error) };
+                    self.interruption = Some(error);
+                    return Ok(page);
+                }
+                (None, Some((page, _))) => return Ok(page),
+                (None, None) => unreachable!("with nothing gathered, the next page is always awaited"),
+            }
+        }
+    }
+
+    fn deliver(&mut self, page: Page<S::Batch>) -> Step<S::Batch> {
+        self.trail.advance(&page);
+        (self.head, self.conflict) = (Some(page.head), None);
+        self.backoff.reset();
+        Step::Page(page)
+    }
+
+    async fn check_network(&mut self) -> Result<()> {
+        let found = self.source.network().await?;
+        self.network.get_or_insert_with(|| found.clone()).expect(&found)
+    }
+
+    /// Decides what a failed anchor means: a fork to follow, or a reason to wait.
+    async fn resolve_fork(&mut self) -> Result<Step<S::Batch>> {
+        self.check_network().await?;
+        let divergence = find_divergence(&*self.source, &self.trail.known_blocks()).await?;
+        let read_height = self.trail.cursor().height().unwrap_or(0);
+        let Divergence::Fork { ancestor, orphan, shorter } = divergence else {
+            self.conflict = None;
+            return Err(match divergence {
+                Divergence::Behind => Error::Behind(format!(
+                    "the source is behind: it has not reached block {read_height}, which was already read. \
+                     Waiting for it to catch up"
+                )),
+                _ => Error::Unanchored,
+            });
+        };
+        if shorter {
+            let known_since = self.conflict.filter(|(block, _)| *block == orphan).map(|(_, since)| since);
+            let since = self.conflict.insert((orphan, known_since.unwrap_or_else(Instant::now))).1;
+            if since.elapsed() < SHORTER_BRANCH_PATIENCE {
+                return Err(Error::Behind(format!(
+                    "the source has a shorter branch that replaces block {}. Waiting to see if it holds",
+                    orphan.height
+                )));
+            }
+        }
+        if !self.trail.retreat_below(orphan.height) {
+            let safe_height = ancestor.map(|block| block.height);
+            return Err(Error::ForkBelowFinality { orphaned_height: orphan.height, safe_height });
+        }
+        self.conflict = None;
+        Ok(Step::Fork(self.trail.cursor()))
+    }
+}
+
+/// Whether the source has more blocks ready than `page` covers.
+fn is_partial<B>(page: &Page<B>, span: &Span) -> bool {
+    page.blocks.last().is_some_and(|last| last.height + 1 < span.limit_exclusive(&page.head))
+}
+
+/// Keeps the reported tip fresh while pages are held up, as by a slow sink.
+pub(crate) fn watch_head<S: Source>(source: Arc<S>, health: Health) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            if health.wants_head()
+                && let Ok(head) = source.head().await
+            {
+                health.head_seen(head);
+            }
+        }
+    }))
+}

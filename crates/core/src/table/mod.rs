@@ -1,0 +1,108 @@
+//! Tables as every sink sees them: a schema, and rows in columnar batches.
+
+mod builder;
+mod rows;
+mod text;
+mod wide;
+
+pub use builder::{Cell, ChunkBuilder};
+pub use rows::{Chunk, ColumnView, REJECTS_TABLE, Reject, Rows, Value};
+pub use text::{escape, unescape};
+pub use wide::Wide;
+
+use crate::OwnedTable;
+
+/// Bookkeeping tables and columns start with this.
+pub const RESERVED_PREFIX: &str = "_counterfoil_";
+
+/// The longest name of a table or column. PostgreSQL would cut a longer one in silence.
+pub const MAX_NAME_BYTES: usize = 63;
+
+/// What a column holds. Each sink maps these to types that hold every value exactly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ColumnType {
+    /// True or false.
+    Bool,
+    /// A signed integer of this many bits, up to 256.
+    Int(u16),
+    /// An unsigned integer of this many bits, up to 256.
+    Uint(u16),
+    /// Text with no NUL. Addresses, hashes and bytes are lowercase `0x` text.
+    Text,
+    /// JSON text, with integers as strings.
+    Json,
+    /// Whole seconds since 1970, UTC.
+    Time,
+}
+
+impl ColumnType {
+    /// A height or an index: never negative, and always within 64 signed bits.
+    pub const ORDINAL: Self = Self::Uint(63);
+
+    /// Whether this is an integer that can outgrow 64 signed bits.
+    pub fn is_wide(self) -> bool {
+        matches!(self, Self::Int(65..) | Self::Uint(64..))
+    }
+}
+
+/// One column of a table.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Column {
+    /// Its name.
+    pub name: String,
+    /// What it holds.
+    pub ty: ColumnType,
+    /// Whether a row may have no value here.
+    pub nullable: bool,
+    /// What a reader could not guess from the name, for the column's comment.
+    pub note: Option<&'static str>,
+}
+
+impl Column {
+    /// A column that always has a value.
+    pub fn new(name: impl Into<String>, ty: ColumnType) -> Self {
+        Self { name: name.into(), ty, nullable: false, note: None }
+    }
+}
+
+/// A table of events.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schema {
+    /// The table's name.
+    pub name: String,
+    /// Its columns.
+    pub columns: Vec<Column>,
+    /// Which columns are the primary key. For events, the height and then the index.
+    pub key: Vec<usize>,
+}
+
+impl Schema {
+    /// The names of the primary key's columns.
+    pub fn key_names(&self) -> impl Iterator<Item = &str> {
+        self.key.iter().map(|&column| self.columns[column].name.as_str())
+    }
+
+    /// How a checkpoint records this table.
+    pub fn owned(&self) -> OwnedTable {
+        let name_of = |part: usize| self.columns[self.key[part]].name.clone();
+        OwnedTable { name: self.name.clone(), position_columns: Some([name_of(0), name_of(1)]) }
+    }
+}
+
+/// Fails, saying why, unless `name` means the same as a table's or a pipeline's name in every sink, in a
+/// file name and in a URL.
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
+    if name.is_empty() || name.starts_with('-') || !name.chars().all(is_allowed) {
+        Err(format!("`{name}` cannot be a name. Use letters, digits, `_` and `-`, and no `-` first"))
+    } else if name.len() > MAX_NAME_BYTES {
+        Err(format!(
+            "`{name}` is longer than {MAX_NAME_BYTES} bytes, where PostgreSQL would cut it. Shorten it"
+        ))
+    } else if [RESERVED_PREFIX, "sqlite_"].iter().any(|prefix| name.to_ascii_lowercase().starts_with(prefix))
+    {
+        Err(format!("`{name}` starts like a bookkeeping table's name. Choose another"))
+    } else {
+        Ok(())
+    }
+}

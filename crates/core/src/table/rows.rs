@@ -1,0 +1,185 @@
+//! The batch that every built-in sink takes.
+
+use super::{Cell, ChunkBuilder, Column, ColumnType, Schema, Wide, escape};
+use crate::{Batch, Position, Tally};
+use arrow_array::{
+    Array, ArrayRef, BooleanArray, FixedSizeBinaryArray, Int64Array, LargeStringArray, cast::AsArray,
+};
+use ruint::aliases::U256;
+use std::sync::{Arc, LazyLock};
+
+/// Where events that will not decode are kept raw. Pipelines in one database share it.
+pub static REJECTS_TABLE: LazyLock<Arc<Schema>> = LazyLock::new(|| {
+    let columns = vec![
+        Column::new("pipeline", ColumnType::Text),
+        Column::new("table_name", ColumnType::Text),
+        Column::new("block_number", ColumnType::ORDINAL),
+        Column::new("event_index", ColumnType::ORDINAL),
+        Column::new("reason", ColumnType::Text),
+        Column::new("raw", ColumnType::Json),
+    ];
+    Arc::new(Schema { name: "_counterfoil_rejects".into(), columns, key: vec![0, 2, 3, 1] })
+});
+
+/// An event that was meant for a table but does not fit it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reject {
+    /// The table that it was meant for.
+    pub table: String,
+    /// Its place.
+    pub position: Position,
+    /// Why it does not fit.
+    pub reason: String,
+    /// The event as the chain has it, as JSON.
+    pub raw: String,
+}
+
+impl Reject {
+    /// `rejects` as rows of [`REJECTS_TABLE`], if there are any.
+    pub fn chunk(pipeline: &str, rejects: &[Self]) -> Option<Chunk> {
+        let mut chunk =
+            (!rejects.is_empty()).then(|| ChunkBuilder::new(REJECTS_TABLE.clone(), rejects.len()))?;
+        for reject in rejects {
+            chunk.push(&[
+                Cell::Text(pipeline.into()),
+                Cell::Text(reject.table.as_str().into()),
+                Cell::Int(reject.position.height as i64),
+                Cell::Int(reject.position.index as i64),
+                Cell::Text(escape(reject.reason.as_bytes())),
+                Cell::Text(reject.raw.as_str().into()),
+            ]);
+        }
+        Some(chunk.finish())
+    }
+
+    /// The tally of those `rejects`, in chain order, that are at or below `height`.
+    pub fn tally(rejects: &[Self], height: u64) -> Tally {
+        let rejects = &rejects[..rejects.partition_point(|reject| reject.position.height <= height)];
+        Tally { last: rejects.last().map(|reject| reject.position), events: 0, rejects: rejects.len() as u64 }
+    }
+
+    /// About how much memory `rejects` hold.
+    pub fn size_bytes(rejects: &[Self]) -> usize {
+        rejects.iter().map(|reject| size_of::<Self>() + reject.reason.len() + reject.raw.len()).sum()
+    }
+}
+
+/// Rows of one table in chain order, as Arrow arrays: `Boolean`, `Int64` (times and narrow integers),
+/// `FixedSizeBinary(32)` (wide integers) or `LargeUtf8`.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// The table.
+    pub schema: Arc<Schema>,
+    /// One array for each column.
+    pub arrays: Vec<ArrayRef>,
+}
+
+impl Chunk {
+    /// How many rows there are.
+    pub fn row_count(&self) -> usize {
+        self.arrays[0].len()
+    }
+
+    /// The columns, for reading value by value.
+    pub fn views(&self) -> Vec<ColumnView<'_>> {
+        let columns = self.schema.columns.iter().zip(&self.arrays);
+        columns.map(|(column, array)| ColumnView::new(column.ty, array)).collect()
+    }
+
+    fn tally(&self, height: u64) -> Tally {
+        let key = |part: usize| -> &Int64Array { self.arrays[self.schema.key[part]].as_primitive() };
+        let rows = key(0).values().partition_point(|&at| at as u64 <= height);
+        let position = |row| Position { height: key(0).value(row) as u64, index: key(1).value(row) as u64 };
+        Tally { last: rows.checked_sub(1).map(position), events: rows as u64, rejects: 0 }
+    }
+}
+
+/// One column of a [`Chunk`].
+pub struct ColumnView<'a>(Typed<'a>);
+
+enum Typed<'a> {
+    Bool(&'a BooleanArray),
+    Int(&'a Int64Array),
+    Time(&'a Int64Array),
+    Wide(&'a FixedSizeBinaryArray, bool),
+    Text(&'a LargeStringArray),
+}
+
+/// A value read from a column.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value<'a> {
+    /// No value.
+    Null,
+    /// True or false.
+    Bool(bool),
+    /// An integer that always fits 64 signed bits.
+    Int(i64),
+    /// Seconds since 1970.
+    Time(i64),
+    /// A wider integer.
+    Wide(Wide),
+    /// Text or JSON.
+    Text(&'a str),
+}
+
+impl<'a> ColumnView<'a> {
+    fn new(ty: ColumnType, array: &'a ArrayRef) -> Self {
+        Self(match ty {
+            ColumnType::Bool => Typed::Bool(array.as_boolean()),
+            ColumnType::Text | ColumnType::Json => Typed::Text(array.as_string()),
+            ColumnType::Time => Typed::Time(array.as_primitive()),
+            _ if ty.is_wide() => Typed::Wide(array.as_fixed_size_binary(), matches!(ty, ColumnType::Int(_))),
+            _ => Typed::Int(array.as_primitive()),
+        })
+    }
+
+    /// The value in `row`.
+    #[inline]
+    pub fn get(&self, row: usize) -> Value<'a> {
+        match self.0 {
+            Typed::Bool(array) if array.is_valid(row) => Value::Bool(array.value(row)),
+            Typed::Int(array) if array.is_valid(row) => Value::Int(array.value(row)),
+            Typed::Time(array) if array.is_valid(row) => Value::Time(array.value(row)),
+            Typed::Text(array) if array.is_valid(row) => Value::Text(array.value(row)),
+            Typed::Wide(array, signed) if array.is_valid(row) => {
+                Value::Wide(Wide { bits: U256::from_be_slice(array.value(row)), signed })
+            }
+            _ => Value::Null,
+        }
+    }
+}
+
+/// Decoded events for a pipeline's tables, and those that would not decode.
+#[derive(Debug, Default)]
+pub struct Rows {
+    /// The rows. A table may have several chunks, which are then in chain order.
+    pub chunks: Vec<Chunk>,
+    /// The rejects, in chain order.
+    pub rejects: Vec<Reject>,
+}
+
+impl Rows {
+    /// Everything to insert, the rejects included.
+    pub fn into_chunks(mut self, pipeline: &str) -> Vec<Chunk> {
+        self.chunks.retain(|chunk| chunk.row_count() > 0);
+        self.chunks.extend(Reject::chunk(pipeline, &self.rejects));
+        self.chunks
+    }
+}
+
+impl Batch for Rows {
+    fn tally(&self, height: u64) -> Tally {
+        let tallies = self.chunks.iter().map(|chunk| chunk.tally(height));
+        tallies.fold(Reject::tally(&self.rejects, height), Tally::plus)
+    }
+
+    fn size_bytes(&self) -> usize {
+        let arrays = self.chunks.iter().flat_map(|chunk| &chunk.arrays);
+        arrays.map(|array| array.get_buffer_memory_size()).sum::<usize>() + Reject::size_bytes(&self.rejects)
+    }
+
+    fn append(&mut self, later: Self) {
+        self.chunks.extend(later.chunks);
+        self.rejects.extend(later.rejects);
+    }
+}

@@ -1,0 +1,166 @@
+//! The verified chain, as the places that a consumer can go back to.
+
+use crate::{Batch, BlockRef, Cursor, Page, Position, Tally};
+use serde::{Deserialize, Serialize};
+
+/// This many of the newest unfinalized marks are all kept. Older ones thin out with distance, so that
+/// a trail stays a few kilobytes on any chain.
+const DENSE_MARKS: usize = 128;
+
+/// A place to go back to, with everything that was delivered before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Mark {
+    #[serde(flatten)]
+    cursor: Cursor,
+    #[serde(flatten)]
+    tally: Tally,
+}
+
+/// How far a consumer has read, and the blocks that it passed on the way.
+///
+/// Going back to any mark is right, because each knows its own receipt. Thinning therefore costs only
+/// some re-reading after a very deep fork. The finalized marks that remain let a fork below finality
+/// name a height that still holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trail {
+    /// Where reading began.
+    start: Mark,
+    /// Blocks read since, ascending.
+    marks: Vec<Mark>,
+    /// The newest verified block that the source has called final. It never falls.
+    finalized: Option<BlockRef>,
+}
+
+impl From<Cursor> for Trail {
+    fn from(start: Cursor) -> Self {
+        Self { start: Mark { cursor: start, tally: Tally::default() }, marks: Vec::new(), finalized: None }
+    }
+}
+
+impl Trail {
+    /// A trail from blocks that the caller stored itself, ascending. It resumes after the last, and can
+    /// go back as far as the first. `None` if there are no blocks.
+    pub fn from_blocks(blocks: &[BlockRef]) -> Option<Self> {
+        let mark = |block: &BlockRef| Mark { cursor: Cursor::after(*block), tally: Tally::default() };
+        let (first, rest) = blocks.split_first()?;
+        Some(Self { start: mark(first), marks: rest.iter().map(mark).collect(), finalized: None })
+    }
+
+    /// Where reading goes on.
+    pub fn cursor(&self) -> Cursor {
+        self.newest().cursor
+    }
+
+    /// The last event delivered.
+    pub fn receipt(&self) -> Option<Position> {
+        self.tally().last
+    }
+
+    /// Everything delivered so far.
+    pub fn tally(&self) -> Tally {
+        self.newest().tally
+    }
+
+    /// The newest verified block that is final.
+    pub fn finalized(&self) -> Option<BlockRef> {
+        self.finalized
+    }
+
+    /// The lowest place that a fork can send the consumer back to. What lies before it needs no undo.
+    pub fn floor(&self) -> Cursor {
+        self.marks[..self.final_marks()].last().unwrap_or(&self.start).cursor
+    }
+
+    /// Every block whose hash is known, ascending.
+    pub fn known_blocks(&self) -> Vec<BlockRef> {
+        let marked = std::iter::once(&self.start).chain(&self.marks).filter_map(|mark| mark.cursor.anchor());
+        let mut blocks: Vec<_> = marked.chain(self.finalized).collect();
+        blocks.sort_by_key(|block| block.height);
+        blocks.dedup();
+        blocks
+    }
+
+    /// Moves past `page`, which must follow the cursor.
+    pub fn advance<B: Batch>(&mut self, page: &Page<B>) {
+        let before = self.tally();
+        self.marks.extend(page.blocks.iter().map(|&block| Mark {
+            cursor: Cursor::after(block),
+            tally: before.plus(page.batch.tally(block.height)),
+        }));
+        // Finality counts only as far as we have verified: in a backfill, that is the cursor itself.
+        let linked = page.head.finalized.and_then(|finalized| match self.cursor() {
+            cursor if finalized.height < cursor.next_height => Some(finalized),
+            cursor => cursor.anchor(),
+        });
+        if linked.map(|block| block.height) > self.finalized.map(|block| block.height) {
+            self.finalized = linked;
+        }
+        self.thin();
+    }
+
+    /// Forgets the orphaned block at `height` and all after it. Returns false, changing nothing, if
+    /// that would pass finality or the start.
+    pub(crate) fn retreat_below(&mut self, height: u64) -> bool {
+        let fixed = [self.start.cursor.anchor(), self.finalized];
+        let allowed = fixed.iter().flatten().all(|block| height > block.height);
+        if allowed {
+            self.marks.retain(|mark| mark.cursor.next_height <= height);
+        }
+        allowed
+    }
+
+    /// Goes back to `height` at a person's request, past finality if need be. `kept` counts the stored
+    /// events at or below it.
+    pub fn rewind(&mut self, height: u64, kept: Tally) {
+        let was_final = |at: u64| self.finalized.is_some_and(|finalized| at <= finalized.height);
+        let unmarked_final_row = kept.last.filter(|last| was_final(last.height));
+        self.marks.retain(|mark| mark.cursor.height() <= Some(height));
+        // No hash is kept for most final blocks, so this one mark is taken on trust.
+        if let Some(last) = unmarked_final_row.filter(|last| last.height >= self.cursor().next_height) {
+            self.marks.push(Mark { cursor: Cursor::after_height(last.height), tally: kept });
+        }
+        if self.finalized.is_some_and(|finalized| finalized.height > height) {
+            self.finalized = self.marks.iter().rev().find_map(|mark| mark.cursor.anchor());
+        }
+    }
+
+    /// What is worth storing: the marks up to the receipt, and the final ones beyond it (the scan mark).
+    pub(crate) fn durable(&self) -> Self {
+        let through_receipt = match self.receipt() {
+            Some(receipt) => 1 + self.marks.partition_point(|mark| mark.cursor.next_height <= receipt.height),
+            None => 0,
+        };
+        let marks = self.marks[..through_receipt.max(self.final_marks()).min(self.marks.len())].to_vec();
+        Self { start: self.start, marks, finalized: self.finalized }
+    }
+
+    fn newest(&self) -> &Mark {
+        self.marks.last().unwrap_or(&self.start)
+    }
+
+    fn final_marks(&self) -> usize {
+        let finalized_height = self.finalized.map(|block| block.height);
+        self.marks.partition_point(|mark| mark.cursor.height() <= finalized_height)
+    }
+
+    /// Keeps the floor, the dense marks, and of the rest the oldest in each stretch, where stretches
+    /// double in length with the distance from the cursor.
+    fn thin(&mut self) {
+        let final_marks = self.final_marks();
+        let dense_from = final_marks.max(self.marks.len().saturating_sub(DENSE_MARKS));
+        let newest_height = self.cursor().next_height;
+        let (mut place, mut kept_height) = (0, None);
+        self.marks.retain(|mark| {
+            place += 1;
+            let height = mark.cursor.next_height;
+            let stretch_bits = (newest_height - height).max(2).ilog2() - 1;
+            let keep = place > dense_from
+                || place == final_marks
+                || kept_height.is_none_or(|kept: u64| kept >> stretch_bits != height >> stretch_bits);
+            if keep {
+                kept_height = Some(height);
+            }
+            keep
+        });
+    }
+}

@@ -1,0 +1,292 @@
+//! The config, checked. Every mistake is found here, before anything is stored.
+
+mod file;
+mod mistake;
+
+pub use file::parse_height;
+pub use mistake::Mistake;
+
+use crate::OneTable;
+use counterfoil::{
+    Error, Failure,
+    evm::{EventTable, Rpc, RpcOptions, Signature, parse_address},
+    primitives::Address,
+    sinks::Destination,
+    table::check_name,
+};
+use file::{File, Number, OneOrMore, Text};
+use heck::ToSnakeCase;
+use std::{collections::BTreeMap, net::SocketAddr, path::Path, time::Duration};
+use toml::Spanned;
+
+pub const DEFAULT_PATH: &str = "counterfoil.toml";
+
+pub struct Config {
+    pub listen: Option<SocketAddr>,
+    pub chains: BTreeMap<String, ChainConfig>,
+    pub pipelines: Vec<PipelineConfig>,
+    /// What `rewind` and `reset` need after a name, to find this config's pipelines.
+    pub locator: String,
+}
+
+pub struct ChainConfig {
+    pub rpc: Rpc,
+    pub start_height: u64,
+    pub stall_after: Option<Duration>,
+}
+
+pub struct PipelineConfig {
+    pub name: String,
+    pub chain: String,
+    pub sink: Destination,
+    pub start_height: u64,
+    pub end_height: Option<u64>,
+    pub finalized_only: bool,
+    pub tables: Vec<EventTable>,
+}
+
+/// Checks a value, and pins any complaint to its place in the file.
+fn checked<V, T, E: ToString>(
+    value: &Spanned<V>,
+    check: impl FnOnce(&V) -> Result<T, E>,
+) -> Result<T, Mistake> {
+    check(value.get_ref()).map_err(|error| Mistake::at(value.span(), error))
+}
+
+fn refuse<V, T>(value: &Spanned<V>, message: impl ToString) -> Result<T, Mistake> {
+    Err(Mistake::at(value.span(), message))
+}
+
+fn listed<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    Some(names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", "))
+        .filter(|list| !list.is_empty())
+        .unwrap_or("none".into())
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self, Mistake> {
+        let text = file::read(path).map_err(|error| {
+            let cure = match error.kind() {
+                std::io::ErrorKind::NotFound => {
+                    "Name a config with --config, or see `counterfoil run --help` to run without one"
+                }
+                _ => "It must be a TOML file, saved as UTF-8",
+            };
+            Mistake::new(format!("cannot read {}: {error}. {cure}", path.display()))
+        })?;
+        let directory = path.parent().unwrap_or(Path::new(""));
+        let config = File::parse(&text, directory).and_then(|file| Self::check(file, directory));
+        let locator = if path == Path::new(DEFAULT_PATH) {
+            String::new()
+        } else {
+            format!(" --config {}", path.display())
+        };
+        config.map(|config| Self { locator, ..config }).map_err(|mistake| mistake.locate(path, &text))
+    }
+
+    /// The config that the flags of the one-line form stand for.
+    pub fn for_one_table(flags: OneTable) -> Result<Self, Mistake> {
+        fn given<T>(value: T) -> Spanned<T> {
+            Spanned::new(0..0, value)
+        }
+        let event = flags.event.unwrap_or_default();
+        let name = given(event.parse::<Signature>().map_err(Mistake::new)?.name().to_snake_case());
+        let addresses = flags.address.into_iter().map(given).collect::<Vec<_>>();
+        let address = (!addresses.is_empty()).then(|| given(OneOrMore::More(addresses)));
+        let kind = given("evm".to_owned());
+        let chain = file::Chain {
+            kind: kind.clone(),
+            rpc: flags.rpc.map(given),
+            start_height: None,
+            finality_depth: None,
+            poll_interval_ms: None,
+            stall_after_s: None,
+        };
+        let pipeline = file::Pipeline {
+            chain: kind.clone(),
+            sink: flags.sink.map(given),
+            schema: None,
+            start_height: flags.from.map(Number).map(given),
+            end_height: flags.to.map(Number).map(given),
+            finalized_only: None,
+            tables: [(name.clone(), file::Table { address, event: given(event) })].into(),
+        };
+        let file = File {
+            listen: flags.listen.map(given),
+            token: None,
+            chains: [(kind, chain)].into(),
+            pipelines: [(name, pipeline)].into(),
+        };
+        let config = Self::check(file, Path::new(""))?;
+        Ok(Self { locator: format!(" --sink {}", config.pipelines[0].sink), ..config })
+    }
+
+    pub fn pipeline(&self, name: &str) -> Result<&PipelineConfig, Mistake> {
+        self.pipelines.iter().find(|pipeline| pipeline.name == name).ok_or_else(|| {
+            let known = listed(self.pipelines.iter().map(|pipeline| &pipeline.name));
+            Mistake::new(format!(
+                "the config has no pipeline `{name}`; it has {known}. For one that is not in it, add --sink"
+            ))
+        })
+    }
+
+    pub fn failure(&self, name: &str, error: Error) -> Failure {
+        Failure { pipeline: name.to_owned(), locator: self.locator.clone(), error }
+    }
+
+    fn check(file: File, directory: &Path) -> Result<Self, Mistake> {
+        let listen = file
+            .listen
+            .map(|listen| checked(&listen, |text| parse_listen(text, file.token.is_some())))
+            .transpose()?;
+        let mut config =
+            Self { listen, chains: BTreeMap::new(), pipelines: Vec::new(), locator: String::new() };
+        for (name, chain) in file.chains {
+            checked(&name, |name| check_name(name))?;
+            config.chains.insert(name.get_ref().clone(), check_chain(&name, chain)?);
+        }
+        for (name, pipeline) in file.pipelines {
+            checked(&name, |name| check_name(name))?;
+            let pipeline = config.check_pipeline(&name, pipeline, directory)?;
+            config.pipelines.push(pipeline);
+        }
+        if config.pipelines.is_empty() {
+            return Err(Mistake::new("the config has nothing to run. Add a [pipelines.NAME] with a table"));
+        }
+        Ok(config)
+    }
+
+    fn check_pipeline(
+        &self,
+        name: &Text,
+        file: file::Pipeline,
+        directory: &Path,
+    ) -> Result<PipelineConfig, Mistake> {
+        let chain_name = file.chain.get_ref().trim();
+        let Some(chain) = self.chains.get(chain_name) else {
+            return refuse(
+                &file.chain,
+                format!("there is no [chains.{chain_name}]; the config has {}", listed(self.chains.keys())),
+            );
+        };
+        let default_sink = Spanned::new(name.span(), format!("sqlite:{}.db", name.get_ref()));
+        let mut sink =
+            checked(file.sink.as_ref().unwrap_or(&default_sink), |text| Destination::parse(text, directory))?;
+        match (&file.schema, &mut sink) {
+            (Some(given), Destination::Postgres { schema, .. }) => {
+                *schema =
+                    Some(checked(given, |name| check_name(name.trim()).map(|()| name.trim().to_owned()))?);
+            }
+            (Some(given), _) => {
+                return refuse(given, "only a PostgreSQL sink has a schema. Remove this line");
+            }
+            (None, _) => {}
+        }
+        if let Some(given) = file
+            .finalized_only
+            .as_ref()
+            .filter(|given| !given.get_ref() && matches!(sink, Destination::Parquet(_)))
+        {
+            return refuse(given, "a Parquet sink takes finalized blocks only. Remove this line");
+        }
+        let start_height = file.start_height.map_or(chain.start_height, |height| height.get_ref().0);
+        if let Some(end) = file.end_height.as_ref().filter(|end| end.get_ref().0 < start_height) {
+            return refuse(end, format!("the end is below the start, {start_height}. Both are inclusive"));
+        }
+        if file.tables.is_empty() {
+            return refuse(
+                name,
+                format!("this pipeline has no table. Add a [pipelines.{}.tables.NAME]", name.get_ref()),
+            );
+        }
+        let mut pipeline = PipelineConfig {
+            name: name.get_ref().clone(),
+            chain: chain_name.to_owned(),
+            sink,
+            start_height,
+            end_height: file.end_height.map(|height| height.get_ref().0),
+            finalized_only: file.finalized_only.is_some_and(Spanned::into_inner),
+            tables: Vec::new(),
+        };
+        for (table_name, table) in file.tables {
+            let has_name = |other: &&PipelineConfig| {
+                other.sink == pipeline.sink
+                    && other
+                        .tables
+                        .iter()
+                        .any(|table| table.schema().name.eq_ignore_ascii_case(table_name.get_ref()))
+            };
+            if let Some(owner) = self.pipelines.iter().chain([&pipeline]).find(has_name) {
+                return refuse(
+                    &table_name,
+                    format!(
+                        "the pipeline `{}` has a table of this name in the same sink. A table has one owner: rename one",
+                        owner.name
+                    ),
+                );
+            }
+            pipeline.tables.push(check_table(&table_name, table)?);
+        }
+        Ok(pipeline)
+    }
+}
+
+fn parse_listen(text: &str, has_token: bool) -> Result<SocketAddr, String> {
+    let address: SocketAddr = text
+        .trim()
+        .replacen("localhost:", "127.0.0.1:", 1)
+        .parse()
+        .map_err(|_| format!("`{text}` is not an address and a port, such as 127.0.0.1:3800"))?;
+    if address.ip().is_loopback() || has_token {
+        Ok(address)
+    } else {
+        Err("other machines could reach this address. Set a `token` too, or listen on 127.0.0.1".into())
+    }
+}
+
+fn positive(number: Option<Spanned<Number>>) -> Result<Option<u64>, Mistake> {
+    let check = |number: &Number| {
+        Some(number.0)
+            .filter(|number| (1..=1 << 30).contains(number))
+            .ok_or("this must be from 1 to 1,073,741,824")
+    };
+    number.map(|number| checked(&number, check)).transpose()
+}
+
+fn check_chain(name: &Text, file: file::Chain) -> Result<ChainConfig, Mistake> {
+    if !file.kind.get_ref().trim().eq_ignore_ascii_case("evm") {
+        return refuse(&file.kind, "the kind must be \"evm\"");
+    }
+    let Some(url) = &file.rpc else {
+        return refuse(name, "this chain has no source. Add rpc = \"https://…\"");
+    };
+    let defaults = RpcOptions::default();
+    let options = RpcOptions {
+        finality_depth: file.finality_depth.map(|depth| depth.0),
+        poll_interval: positive(file.poll_interval_ms)?.map_or(defaults.poll_interval, Duration::from_millis),
+        ..defaults
+    };
+    Ok(ChainConfig {
+        rpc: checked(url, |url| Rpc::with_options(url, options))?,
+        start_height: file.start_height.map_or(0, |height| height.get_ref().0),
+        stall_after: positive(file.stall_after_s)?.map(Duration::from_secs),
+    })
+}
+
+/// An empty list is refused: it reads as "none", yet leaving the key out means "all".
+fn check_addresses(given: Option<Spanned<OneOrMore>>) -> Result<Vec<Address>, Mistake> {
+    let Some(given) = given else { return Ok(Vec::new()) };
+    if matches!(given.get_ref(), OneOrMore::More(texts) if texts.is_empty()) {
+        return refuse(
+            &given,
+            "this list is empty. Name a contract, or leave the key out for every contract",
+        );
+    }
+    OneOrMore::each(given).iter().map(|text| checked(text, |text| parse_address(text))).collect()
+}
+
+fn check_table(name: &Text, file: file::Table) -> Result<EventTable, Mistake> {
+    checked(name, |name| check_name(name))?;
+    let addresses = check_addresses(file.address)?;
+    checked(&file.event, |event| EventTable::new(name.get_ref(), event.parse()?, &addresses))
+}

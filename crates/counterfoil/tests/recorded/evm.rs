@@ -1,0 +1,164 @@
+//! Ethereum, Polygon and Rinkeby as they were recorded.
+
+use crate::{data, fields, lines, project};
+use counterfoil::{
+    Cursor, Step, Stream, StreamOptions,
+    evm::{EvmChain, Log, Rpc, RpcOptions, Selector},
+    primitives::{U256, hex},
+};
+use counterfoil_sim::{Node, Recording, TRANSFER_SIGNATURE};
+use counterfoil_testkit::{Kind, Project, Row, Store, eventually};
+use serde_json::{Value, json};
+use std::time::Duration;
+
+const ERC721: &str = "Transfer(address indexed from, address indexed to, uint256 indexed value)";
+const FORKED: [&str; 5] = [
+    "evm/polygon-13488070-13488121-reorg.jsonl.gz",
+    "evm/polygon-13522175-13522230-reorg.jsonl.gz",
+    "evm/polygon-13522239-13522298-reorg.jsonl.gz",
+    "evm/rinkeby-4947153-4947173-reorg.jsonl.gz",
+    "evm/rinkeby-4958064-4958084-reorg.jsonl.gz",
+];
+
+fn configure(project: &Project, node: &Node, store: &Store) {
+    project.configure(&format!(
+        "[chains.main]\nkind = \"evm\"\nrpc = \"{}\"\nstart_height = {}\npoll_interval_ms = 10\n\
+         [pipelines.all]\nchain = \"main\"\nsink = \"{}\"\n\
+         [pipelines.all.tables.erc20]\nevent = \"{TRANSFER_SIGNATURE}\"\n\
+         [pipelines.all.tables.erc721]\nevent = \"{ERC721}\"\n",
+        node.url(),
+        node.chain().first_height(),
+        store.sink(),
+    ));
+}
+
+#[tokio::test]
+async fn ethereum_rows_equal_the_published_token_transfers() {
+    let published = lines("evm/expected/ethereum-17173049-17173050.token_transfers.jsonl.gz");
+    let names =
+        "block_number log_index block_timestamp transaction_hash token_address from_address to_address value";
+    let row = |line: &String| names.split(' ').map(|name| fields(line)[name].clone()).collect();
+    let mut expected: Vec<Row> = published.iter().map(row).collect();
+    expected.sort();
+    for kind in [Kind::Sqlite, Kind::Postgres, Kind::ClickHouse, Kind::Parquet] {
+        let mut chain = Recording::read(&data("evm/ethereum-17173049-17173050-rebuilt.jsonl.gz"))
+            .unwrap()
+            .states()
+            .pop()
+            .unwrap();
+        chain.finality_depth = Some(0);
+        let (node, store, project) = (Node::start(chain).await.unwrap(), Store::start(kind).await, project());
+        configure(&project, &node, &store);
+        project.succeed("run --once").await;
+        let columns =
+            "block_number log_index block_timestamp transaction_hash contract_address from to value";
+        let (erc20, erc721) = (store.select("erc20", columns).await, store.select("erc721", columns).await);
+        assert_eq!((erc20.len(), erc721.len()), (282, 9));
+        let mut rows = [erc20, erc721].concat();
+        rows.sort();
+        assert_eq!(rows, expected, "{kind:?}");
+    }
+}
+
+/// The logs of the blocks that the manifest does not list as orphans, in chain order, as the file has them.
+pub fn canonical_logs(file: &str) -> Vec<Value> {
+    let manifest: Value = serde_json::from_slice(&std::fs::read(data("manifest.json")).unwrap()).unwrap();
+    let sets = manifest.as_array().or(manifest["sets"].as_array()).unwrap();
+    let orphans = sets.iter().find(|set| set["file"] == file).unwrap()["verified"]["orphans"]
+        .as_array()
+        .cloned()
+        .unwrap_or_default();
+    let blocks = lines(file).into_iter().map(|line| serde_json::from_str::<Value>(&line).unwrap());
+    let canonical = blocks.filter(|line| orphans.iter().all(|orphan| orphan[1] != line["block"]["hash"]));
+    let logs_of = |line: Value| {
+        let lists = line["receipts"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|receipt| &receipt["logs"])
+            .chain([&line["logs"]]);
+        lists.filter_map(Value::as_array).flatten().cloned().collect::<Vec<_>>()
+    };
+    let mut logs: Vec<_> = canonical.flat_map(logs_of).collect();
+    logs.sort_by_key(|log| (number(&log["blockNumber"]), number(&log["logIndex"])));
+    logs
+}
+
+pub fn number(hex: &Value) -> U256 {
+    hex.as_str().unwrap().parse().unwrap()
+}
+
+#[tokio::test]
+async fn recorded_forks_replay_to_the_canonical_transfers() {
+    let mut rollbacks = 0;
+    for file in FORKED {
+        let states = Recording::read(&data(file)).unwrap().states();
+        let (node, store, project) =
+            (Node::start(states[0].clone()).await.unwrap(), Store::start(Kind::Sqlite).await, project());
+        configure(&project, &node, &store);
+        let _running = project.spawn("run");
+        for state in states {
+            let tip_height = state.tip_height();
+            node.set_chain(state);
+            project.health("all", json!({"scanned_height": tip_height})).await;
+        }
+        let is_erc20 = |log: &&Value| {
+            log["topics"][0].as_str().is_some_and(|topic| topic.starts_with("0xddf252ad"))
+                && log["topics"].as_array().unwrap().len() == 3
+        };
+        let row = |log: &Value| {
+            ["blockNumber", "logIndex", "data"].map(|name| number(&log[name]).to_string()).to_vec()
+        };
+        let expected: Vec<Row> = canonical_logs(file).iter().filter(is_erc20).map(row).collect();
+        assert!(!expected.is_empty());
+        assert_eq!(store.select("erc20", "block_number log_index value").await, expected, "{file}");
+        rollbacks += project.health("all", json!({})).await["rollbacks"].as_u64().unwrap();
+    }
+    assert!(rollbacks >= 3, "only {rollbacks} forks were met");
+}
+
+#[tokio::test]
+async fn recorded_forks_replay_to_every_canonical_log() {
+    for file in FORKED {
+        let states = Recording::read(&data(file)).unwrap().states();
+        let node = Node::start(states[0].clone()).await.unwrap();
+        let options = RpcOptions { poll_interval: Duration::from_millis(5), ..RpcOptions::default() };
+        let source = Rpc::with_options(node.url(), options).unwrap().logs(Selector::default().into());
+        let mut stream =
+            Stream::new(source, Cursor::starting_at(states[0].first_height()), StreamOptions::default());
+        let (mut held, mut forks) = (Vec::new(), 0);
+        for state in states {
+            let tip_height = state.tip_height();
+            node.set_chain(state);
+            eventually(async || {
+                match stream.next().await.unwrap().unwrap() {
+                    Step::Page(page) => {
+                        for block in page.batch.blocks() {
+                            let shown = |log: Log<'_>| {
+                                json!([log.address, log.transaction_hash, hex::encode_prefixed(log.data)])
+                            };
+                            held.extend(
+                                block
+                                    .records()
+                                    .map(|record| (block.header.height, shown(Log::read(record).unwrap()))),
+                            );
+                        }
+                    }
+                    Step::Fork(cursor) => {
+                        forks += 1;
+                        held.retain(|(height, _)| *height < cursor.next_height);
+                    }
+                }
+                (stream.trail().cursor().height() == Some(tip_height)).then_some(()).ok_or("behind".into())
+            })
+            .await;
+        }
+        let shown = |log: &Value| {
+            (
+                number(&log["blockNumber"]).to::<u64>(),
+                json!([log["address"], log["transactionHash"], log["data"]]),
+            )
+        };
+        assert_eq!((held, forks), (canonical_logs(file).iter().map(shown).collect(), 1), "{file}");
+    }
+}

@@ -1,0 +1,32 @@
+//! The real binary and the library against real databases. One test program, so that it is linked once.
+
+/// Makes a test of the async function `$test(Kind)` for each of the sinks listed.
+macro_rules! on_sinks {
+    ($test:ident: all) => { on_sinks!($test: Sqlite, Postgres, ClickHouse, Parquet); };
+    ($test:ident: sql) => { on_sinks!($test: Sqlite, Postgres, ClickHouse); };
+    ($test:ident: $($kind:ident),+) => {
+        #[allow(non_snake_case)]
+        mod $test {
+            $(#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn $kind() {
+                super::$test(counterfoil_testkit::Kind::$kind).await;
+            })+
+        }
+    };
+}
+
+mod anvil;
+mod clickhouse;
+mod commands;
+mod config;
+mod conformance;
+mod decoding;
+mod forks;
+mod handlers;
+mod health;
+mod kills;
+mod postgres;
+mod providers;
+mod receipts;
+mod scene;
+mod stream;

@@ -1,0 +1,127 @@
+//! From logs to table rows and typed events.
+
+mod signature;
+mod table;
+mod typed;
+mod value;
+
+pub use signature::Signature;
+pub use table::{EventTable, TableDecoder};
+pub use typed::{Event, EventSet};
+
+use crate::{Log, Selector};
+use counterfoil_core::{
+    Position,
+    records::{Header, Records},
+    table::Reject,
+};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+/// The logs that one table or typed event takes, and what becomes of those that do not fit.
+struct Intake {
+    name: String,
+    selector: Selector,
+    topic_count: usize,
+    reject_count: AtomicU64,
+    /// Whether a log has fitted, or the lack of one has been warned of.
+    shape_settled: AtomicBool,
+}
+
+/// What became of a log that was offered to an [`Intake`].
+#[derive(PartialEq)]
+enum Outcome {
+    Unselected,
+    /// Another event with the same signature hash, as ERC-721's `Transfer` is to ERC-20's.
+    OtherShape,
+    Taken,
+}
+
+impl Intake {
+    fn new(name: &str, selector: Selector, topic_count: usize) -> Self {
+        Self { name: name.into(), selector, topic_count, reject_count: 0.into(), shape_settled: false.into() }
+    }
+
+    /// Calls `decode` if `log` is ours and has the right number of topics, and keeps it raw if it is
+    /// ours but does not fit.
+    fn offer(
+        &self,
+        header: &Header,
+        log: &Log<'_>,
+        rejects: &mut Vec<Reject>,
+        decode: impl FnOnce() -> Result<(), String>,
+    ) -> Outcome {
+        if !self.selector.matches(log) {
+            return Outcome::Unselected;
+        }
+        let decoded = match log.topics.len() {
+            count if count == self.topic_count => decode(),
+            _ if self.selector.addresses.is_empty() => return Outcome::OtherShape,
+            _ => Err(self.misfit(log)),
+        };
+        self.shape_settled.store(true, Relaxed);
+        if let Err(reason) = decoded {
+            let position = Position { height: header.height, index: log.log_index };
+            let count = self.reject_count.fetch_add(1, Relaxed) + 1;
+            // The 1st, 10th, 100th and so on: enough to be seen, and never a flood.
+            if count == 10u64.pow(count.ilog10()) {
+                tracing::warn!(
+                    "{}: the log at {position} does not decode, and is kept in _counterfoil_rejects ({count} so \
+                     far): {reason}",
+                    self.name
+                );
+            }
+            rejects.push(Reject { table: self.name.clone(), position, reason, raw: log.raw_json() });
+        }
+        Outcome::Taken
+    }
+
+    /// Warns, once, of a log of another shape that nothing else took, if no log has fitted yet. Otherwise
+    /// a table of every contract with wrong `indexed` marks would stay empty in silence.
+    fn passed_over(&self, log: &Log<'_>) {
+        if !self.shape_settled.swap(true, Relaxed) {
+            tracing::warn!(
+                "{}: no log has fitted yet, and one was passed over: {}",
+                self.name,
+                self.misfit(log)
+            );
+        }
+    }
+
+    fn misfit(&self, log: &Log<'_>) -> String {
+        format!(
+            "it has {} indexed fields, but the signature marks {}. Check the `indexed` marks against the \
+             contract's source",
+            log.topics.len().saturating_sub(1),
+            self.topic_count - 1,
+        )
+    }
+}
+
+/// Offers each log to each intake, calling `decode` with the place of any that takes it. Returns the rejects.
+fn distribute<'a>(
+    records: &'a Records,
+    intakes: &[Intake],
+    mut decode: impl FnMut(usize, &Header, &Log<'a>) -> Result<(), String>,
+) -> Vec<Reject> {
+    let mut rejects = Vec::new();
+    let mut passed_over = vec![None; intakes.len()];
+    for block in records.blocks() {
+        for log in block.records().filter_map(Log::read) {
+            let (mut taken, mut other_shape) = (false, None);
+            for (place, intake) in intakes.iter().enumerate() {
+                match intake.offer(&block.header, &log, &mut rejects, || decode(place, &block.header, &log)) {
+                    Outcome::Taken => taken = true,
+                    Outcome::OtherShape => other_shape = Some(place),
+                    Outcome::Unselected => {}
+                }
+            }
+            if let Some(place) = other_shape.filter(|_| !taken) {
+                passed_over[place] = Some(log);
+            }
+        }
+    }
+    for (intake, log) in intakes.iter().zip(passed_over) {
+        log.inspect(|log| intake.passed_over(log));
+    }
+    rejects
+}

@@ -1,0 +1,50 @@
+//! EVM logs for Counterfoil: what a log is, how to select logs, where to get them, and how to decode them.
+
+mod abi;
+mod filter;
+mod log;
+mod rpc;
+
+pub use abi::{Event, EventSet, EventTable, Signature, TableDecoder};
+pub use filter::{LogFilter, Selector, parse_address};
+pub use log::Log;
+pub use rpc::{Rpc, RpcOptions};
+
+use alloy_primitives::Address;
+use alloy_sol_types::SolEvent;
+use counterfoil_core::{Decoded, Source, records::Records};
+use std::sync::Arc;
+
+/// Raw logs from any kind of source. Read each record with [`Log::read`].
+pub type LogSource = Arc<dyn Source<Batch = Records>>;
+
+/// An EVM chain, however it is reached. Sources made from one value share its connections and its view
+/// of the head.
+pub trait EvmChain: Send + Sync {
+    /// The logs that match `filter`.
+    fn logs(&self, filter: LogFilter) -> LogSource;
+
+    /// The rows of the decoder's tables.
+    fn tables(&self, decoder: TableDecoder) -> Decoded<LogSource, TableDecoder> {
+        Decoded::new(self.logs(decoder.filter()), decoder)
+    }
+
+    /// Typed events of several kinds.
+    fn event_set<T: Send + Sync + 'static>(&self, set: EventSet<T>) -> Decoded<LogSource, EventSet<T>>
+    where
+        Self: Sized,
+    {
+        Decoded::new(self.logs(set.filter()), set)
+    }
+
+    /// Typed events of one kind, from `addresses`, or from every contract if there are none.
+    fn events<E: SolEvent + Send + Sync + 'static>(
+        &self,
+        addresses: &[Address],
+    ) -> Decoded<LogSource, EventSet<E>>
+    where
+        Self: Sized,
+    {
+        self.event_set(EventSet::new().with(addresses, |event: E| event))
+    }
+}

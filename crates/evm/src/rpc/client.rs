@@ -1,0 +1,236 @@
+//! JSON-RPC over HTTP: one call or a batch, with limits on time and size.
+
+use super::fault::{Fault, Kind};
+use counterfoil_core::{Error, Result, causes};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json, value::RawValue};
+use std::{
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+use tokio::sync::Semaphore;
+use url::Url;
+
+/// The most that is read of an answer which could have been asked for in parts.
+pub(super) const DIVISIBLE_ANSWER_BYTES: usize = 24 << 20;
+/// The most that is read of an answer about a single block.
+pub(super) const SINGLE_BLOCK_ANSWER_BYTES: usize = 256 << 20;
+/// Requests in flight at once, over all pipelines of a chain.
+const CONCURRENT_REQUESTS: usize = 16;
+const FIRST_BATCH_CALLS: usize = 100;
+
+pub(super) struct Client {
+    http: reqwest::Client,
+    url: Url,
+    /// The host alone: a URL's other parts may hold a key.
+    pub host: String,
+    secrets: Vec<String>,
+    slots: Semaphore,
+    next_id: AtomicU64,
+    batch_calls: AtomicUsize,
+}
+
+/// An HTTP answer, not yet parsed, so that results can borrow from it.
+pub(super) struct Answer {
+    first_id: u64,
+    status: u16,
+    retry_after: Option<Duration>,
+    pub body: Vec<u8>,
+}
+
+#[derive(Deserialize)]
+struct Reply<T> {
+    id: Option<Value>,
+    result: Option<T>,
+    error: Option<Value>,
+}
+
+impl Client {
+    pub fn new(url: &str, timeout: Duration) -> Result<Self> {
+        let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url =
+            url.ok_or_else(|| Error::Refused("the RPC URL must start with http:// or https://".into()))?;
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        let parts = url.path().split('/').chain(url.query().unwrap_or_default().split(['&', '=']));
+        let secrets = parts.filter(|part| part.len() >= 6).chain(url.password()).map(str::to_owned).collect();
+        // Another part of the program may have chosen a provider already, which is as good.
+        #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes to the build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut http = reqwest::Client::builder().timeout(timeout).connect_timeout(Duration::from_secs(10));
+        if url.scheme() == "http" {
+            // Loading the system's certificates costs more than the rest of a start.
+            http = http.tls_certs_only([]);
+        }
+        Ok(Self {
+            http: http
+                .build()
+                .map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", causes(&error))))?,
+            host: format!("{}{port}", url.host_str().unwrap_or_default()),
+            url,
+            secrets,
+            slots: Semaphore::new(CONCURRENT_REQUESTS),
+            next_id: 1.into(),
+            batch_calls: FIRST_BATCH_CALLS.into(),
+        })
+    }
+
+    /// One call's result; `None` if it is null.
+    pub async fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<Option<T>, Fault> {
+        let answer = self.send(method, &[params], DIVISIBLE_ANSWER_BYTES).await?;
+        self.result(&answer)
+    }
+
+    /// The results of one call for each of `params`, in order, in batches as large as the endpoint takes.
+    pub async fn call_each<T: DeserializeOwned + Send>(
+        &self,
+        method: &str,
+        params: &[Value],
+    ) -> Result<Vec<Option<T>>, Fault> {
+        loop {
+            let calls = self.batch_calls().min(params.len()).max(1);
+            let batches: Vec<_> = params.chunks(calls).map(|params| self.batch(method, params)).collect();
+            match stream::iter(batches).buffered(4).try_concat().await {
+                Err(fault) if fault.kind == Kind::BatchTooLarge && calls > 1 => {}
+                results => return results,
+            }
+        }
+    }
+
+    async fn batch<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: &[Value],
+    ) -> Result<Vec<Option<T>>, Fault> {
+        self.results(&self.send(method, params, DIVISIBLE_ANSWER_BYTES).await?, params.len())
+    }
+
+    /// How many calls one request may hold.
+    pub fn batch_calls(&self) -> usize {
+        self.batch_calls.load(Relaxed)
+    }
+
+    /// Sends one call for each of `params`, as a batch if there are several.
+    pub async fn send(&self, method: &str, params: &[Value], most_bytes: usize) -> Result<Answer, Fault> {
+        let first_id = self.next_id.fetch_add(params.len() as u64, Relaxed);
+        let call = |(params, id)| json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
+        let request = match params {
+            [params] => call((params, first_id)),
+            _ => params.iter().zip(first_id..).map(call).collect(),
+        };
+        let _slot = self.slots.acquire().await;
+        let request = self
+            .http
+            .post(self.url.clone())
+            .header("content-type", "application/json")
+            .body(request.to_string());
+        let mut response = request.send().await.map_err(|error| self.transport_fault(error))?;
+        let retry_after =
+            response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
+        let announced_bytes = response.content_length().unwrap_or(0) as usize;
+        let too_large = || {
+            self.fault(Kind::TooManyResults, &format!("sent an answer larger than {} MiB", most_bytes >> 20))
+        };
+        if announced_bytes > most_bytes {
+            return Err(too_large());
+        }
+        let mut body = Vec::with_capacity(announced_bytes);
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.transport_fault(error))? {
+            if body.len() + chunk.len() > most_bytes {
+                return Err(too_large());
+            }
+            body.extend_from_slice(&chunk);
+        }
+        let (status, retry_after) = (response.status().as_u16(), retry_after.map(Duration::from_secs));
+        Ok(Answer { first_id, status, retry_after, body })
+    }
+
+    /// The result in the answer to a single call.
+    pub fn result<'a, T: Deserialize<'a>>(&self, answer: &'a Answer) -> Result<Option<T>, Fault> {
+        self.unwrap(answer, self.parse(answer)?, answer.first_id)
+    }
+
+    /// The results in the answer to `calls` calls, in the order asked. A batch that is refused whole
+    /// lowers the limit on batches.
+    pub fn results<'a, T: Deserialize<'a>>(
+        &self,
+        answer: &'a Answer,
+        calls: usize,
+    ) -> Result<Vec<Option<T>>, Fault> {
+        if calls == 1 {
+            return Ok(vec![self.result(answer)?]);
+        }
+        let results = self.batch_results(answer, calls);
+        let Err(fault) = &results else { return results };
+        if fault.kind == Kind::BatchTooLarge {
+            self.batch_calls.fetch_min(calls / 2, Relaxed);
+        }
+        results
+    }
+
+    fn batch_results<'a, T: Deserialize<'a>>(
+        &self,
+        answer: &'a Answer,
+        calls: usize,
+    ) -> Result<Vec<Option<T>>, Fault> {
+        let as_batch_fault = |fault: Fault| match fault.may_be_size() {
+            true => Fault { kind: Kind::BatchTooLarge, ..fault },
+            false => fault,
+        };
+        if !answer.body.trim_ascii_start().starts_with(b"[") {
+            let reply: Reply<&RawValue> = self.parse(answer).map_err(as_batch_fault)?;
+            return Err(as_batch_fault(self.refusal(answer, &reply.error.unwrap_or_default())));
+        }
+        let mut replies: Vec<Reply<T>> = self.parse(answer)?;
+        if replies.len() != calls {
+            let error =
+                replies.into_iter().find_map(|reply| reply.error).unwrap_or("the batch was cut short".into());
+            return Err(as_batch_fault(self.refusal(answer, &error)));
+        }
+        replies.sort_by_key(|reply| reply.id.as_ref().and_then(Value::as_u64));
+        replies.into_iter().zip(answer.first_id..).map(|(reply, id)| self.unwrap(answer, reply, id)).collect()
+    }
+
+    fn parse<'a, T: Deserialize<'a>>(&self, answer: &'a Answer) -> Result<T, Fault> {
+        serde_json::from_slice(&answer.body).map_err(|error| match answer.status {
+            200 => self.fault(Kind::Broken, &format!("sent an answer that makes no sense: {error}")),
+            _ => self.refusal(answer, &String::from_utf8_lossy(&answer.body).into()),
+        })
+    }
+
+    fn unwrap<T>(&self, answer: &Answer, reply: Reply<T>, id: u64) -> Result<Option<T>, Fault> {
+        match reply.error {
+            Some(error) => Err(self.refusal(answer, &error)),
+            None if answer.status != 200 => {
+                Err(self.refusal(answer, &String::from_utf8_lossy(&answer.body).into()))
+            }
+            None if reply.id != Some(id.into()) => Err(self.fault(Kind::Broken, "answered with a wrong id")),
+            None => Ok(reply.result),
+        }
+    }
+
+    fn refusal(&self, answer: &Answer, error: &Value) -> Fault {
+        let mut message = error["message"].as_str().or(error.as_str()).unwrap_or("no reason").to_owned();
+        if let Some(detail) = error["data"].as_str() {
+            message = format!("{message} {detail}");
+        }
+        let backoff = error["data"]["rate"]["backoff_seconds"]
+            .as_f64()
+            .and_then(|s| Duration::try_from_secs_f64(s).ok());
+        let kind = Kind::of(answer.status, error["code"].as_i64(), &message, answer.retry_after.or(backoff));
+        let status = if answer.status == 200 { String::new() } else { format!("(HTTP {}) ", answer.status) };
+        self.fault(kind, &format!("{status}said: {message}"))
+    }
+
+    fn transport_fault(&self, error: reqwest::Error) -> Fault {
+        let kind = if error.is_timeout() && !error.is_connect() { Kind::TimedOut } else { Kind::Broken };
+        self.fault(kind, &format!("did not answer: {}", causes(&error.without_url())))
+    }
+
+    /// A fault whose text is one short line, with no part of the URL but its host.
+    pub fn fault(&self, kind: Kind, what: &str) -> Fault {
+        let what = self.secrets.iter().fold(what.to_owned(), |text, secret| text.replace(secret, "***"));
+        let what: String = what.chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect();
+        Fault { kind, text: format!("the node at {} {}", self.host, what.trim_end()) }
+    }
+}

@@ -1,0 +1,208 @@
+//! A node's headers: its tip, its finality, and the branch that leads to the tip.
+
+use super::{
+    RpcOptions,
+    client::Client,
+    fault::{Fault, Kind},
+    limits::Limits,
+    wire::{Quantity, WireHeader},
+};
+use counterfoil_core::{BlockRef, Error, Head, Network, Result, Standing, records::Header};
+use serde_json::{Value, json};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+use tokio::{sync::Mutex, time::Instant};
+
+/// Unfinalized blocks this close to the tip are read one by one, by hash.
+pub(super) const LINKED_BLOCKS: u64 = 256;
+/// Finality is asked for once in this many polls of the tip.
+const POLLS_PER_FINALITY: u32 = 5;
+/// With no `finalized` tag, a block is final when it is both this many blocks and this long behind the tip.
+const UNTAGGED_FINALITY: (u64, Duration) = (256, Duration::from_secs(3600));
+
+/// The chain at one poll.
+#[derive(Clone, Copy)]
+pub(super) struct View {
+    pub tip: Header,
+    pub finalized: Option<BlockRef>,
+    pub polled_at: Instant,
+}
+
+impl View {
+    pub fn head(&self) -> Head {
+        Head { tip_height: self.tip.height, finalized: self.finalized }
+    }
+}
+
+/// One endpoint, shared by every pipeline on its chain, so that they poll it as one.
+pub(super) struct Node {
+    pub client: Client,
+    pub options: RpcOptions,
+    pub limits: parking_lot::Mutex<Limits>,
+    has_answered: AtomicBool,
+    poll: Mutex<Poll>,
+    /// Recent headers by height. They may be stale: one is used only where its child names its hash.
+    recent: Mutex<BTreeMap<u64, Header>>,
+}
+
+#[derive(Default)]
+struct Poll {
+    view: Option<View>,
+    finality_at: Option<Instant>,
+    has_finalized_tag: bool,
+}
+
+impl Node {
+    pub fn new(client: Client, options: RpcOptions) -> Self {
+        let (limits, poll, recent) = Default::default();
+        Self { client, options, limits, has_answered: false.into(), poll, recent }
+    }
+
+    pub async fn network(&self) -> Result<Network> {
+        let id = match self.client.call("eth_chainId", json!([])).await {
+            Ok(Some(Quantity(id))) => id,
+            Ok(None) => return Err(self.client.fault(Kind::Broken, "has no chain id").into()),
+            // Later on, the same status is more likely a passing fault of the provider's.
+            Err(Fault { kind: Kind::Denied, text }) if !self.has_answered.load(Relaxed) => {
+                return Err(Error::Refused(format!("{text}. Check the RPC URL and its key")));
+            }
+            Err(fault) => return Err(fault.into()),
+        };
+        self.has_answered.store(true, Relaxed);
+        // Whoever asks which chain this is has reason to doubt what was seen before.
+        self.poll.lock().await.view.take_if(|view| view.polled_at.elapsed() > Duration::from_millis(20));
+        let genesis = self.optional_header(json!("0x0")).await?.filter(|header| header.height == 0);
+        Ok(Network { id: format!("evm:{id}"), genesis: genesis.map(|header| header.hash) })
+    }
+
+    /// The chain as it was at most one poll interval ago.
+    pub async fn view(&self) -> Result<View> {
+        let mut poll = self.poll.lock().await;
+        let last = poll.view;
+        if let Some(view) = last.filter(|view| view.polled_at.elapsed() < self.options.poll_interval) {
+            return Ok(view);
+        }
+        let finality_interval = (self.options.poll_interval * POLLS_PER_FINALITY).min(Duration::from_secs(3));
+        let finality_due =
+            last.is_none() || poll.finality_at.is_none_or(|at| at.elapsed() >= finality_interval);
+        // Finality is asked for first, so that the tip which follows descends from it.
+        let tagged = match self.options.finality_depth {
+            None if finality_due => self.optional_header(json!("finalized")).await?,
+            _ => None,
+        };
+        let tip = self.client.call::<WireHeader>("eth_getBlockByNumber", json!(["latest", false])).await?;
+        let tip = Header::from(tip.ok_or_else(|| self.client.fault(Kind::Broken, "has no latest block"))?);
+        poll.has_finalized_tag |= tagged.is_some();
+        let known = last.and_then(|view| view.finalized);
+        let finalized = match self.options.finality_depth {
+            Some(_) if last.is_some_and(|view| view.tip == tip) => known,
+            Some(0) => Some(tip.id()),
+            Some(depth) => match tip.height.checked_sub(depth) {
+                Some(height) => self.optional_header(hex(height)).await?.map(|header| header.id()),
+                None => None,
+            },
+            None if poll.has_finalized_tag || !finality_due => tagged.map(|header| header.id()).or(known),
+            None => self.untagged_finality(&tip, known).await?,
+        };
+        if finality_due {
+            poll.finality_at = Some(Instant::now());
+        }
+        let finalized = finalized.filter(|block| block.height < tip.height || *block == tip.id());
+        Ok(*poll.view.insert(View { tip, finalized, polled_at: Instant::now() }))
+    }
+
+    /// The newest block that is old and deep enough, found by striding up from the `known` one.
+    async fn untagged_finality(&self, tip: &Header, known: Option<BlockRef>) -> Result<Option<BlockRef>> {
+        let (depth, age) = UNTAGGED_FINALITY;
+        let Some(deepest) = tip.height.checked_sub(depth) else { return Ok(None) };
+        let (mut found, mut low, mut high) = (known, known.map_or(0, |block| block.height + 1), deepest + 1);
+        let mut stride = if known.is_some() { 1 } else { high };
+        while low < high {
+            let height = if stride > 0 { (low + stride - 1).min(high - 1) } else { low.midpoint(high) };
+            match self.optional_header(hex(height)).await? {
+                Some(header) if header.timestamp + age.as_secs() > tip.timestamp => {
+                    (high, stride) = (height, 0)
+                }
+                // A header that the node has pruned is old.
+                header => {
+                    (found, low, stride) =
+                        (header.map(|header| header.id()).or(found), height + 1, stride * 2)
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    pub async fn standing(&self, block: BlockRef) -> Result<Standing> {
+        let view = self.view().await?;
+        if block.height > view.tip.height {
+            return Ok(Standing::AboveTip);
+        }
+        Ok(Standing::of(block, Some(self.headers(&[block.height]).await?[0].hash)))
+    }
+
+    /// Whether `block` is on the branch of `view`. Costs no call where the view can tell.
+    pub async fn confirms(&self, view: &View, block: BlockRef) -> Result<bool> {
+        Ok(match view.tip.height.checked_sub(block.height) {
+            None => false,
+            Some(0) => view.tip.hash == block.hash,
+            Some(_) if view.finalized == Some(block) => true,
+            Some(_) => self.headers(&[block.height]).await?[0].hash == block.hash,
+        })
+    }
+
+    /// The headers from `first_height` to `tip`, each the parent of the next.
+    pub async fn branch(&self, tip: Header, first_height: u64) -> Result<Vec<Header>> {
+        let mut recent = self.recent.lock().await;
+        recent.retain(|&height, _| height <= tip.height && tip.height - height <= LINKED_BLOCKS);
+        recent.insert(tip.height, tip);
+        let (mut branch, mut refetched) = (vec![tip], false);
+        while let Some(child) = branch.last().filter(|child| child.height > first_height) {
+            let height = child.height - 1;
+            match recent.get(&height) {
+                Some(parent) if Some(parent.hash) == child.parent_hash => branch.push(*parent),
+                Some(_) if refetched => return Err(Error::Unanchored),
+                stale => {
+                    // Below a replaced block, any may have been replaced.
+                    refetched = stale.is_some();
+                    let wanted = (first_height..=height).filter(|at| refetched || !recent.contains_key(at));
+                    let fetched = self.headers(&wanted.collect::<Vec<_>>()).await?;
+                    recent.extend(fetched.into_iter().map(|header| (header.height, header)));
+                }
+            }
+        }
+        branch.reverse();
+        Ok(branch)
+    }
+
+    /// The headers at `heights`, which the node should have.
+    pub async fn headers(&self, heights: &[u64]) -> Result<Vec<Header>> {
+        let params: Vec<_> = heights.iter().map(|&height| json!([hex(height), false])).collect();
+        let headers = self.client.call_each::<WireHeader>("eth_getBlockByNumber", &params).await?;
+        let checked = |(header, height): (Option<WireHeader>, &u64)| {
+            header.map(Header::from).filter(|header| header.height == *height).ok_or_else(|| {
+                let cause = format!("has no block {height}: it is lagging, or that history is pruned");
+                self.client.fault(Kind::UnknownBlock, &cause).into()
+            })
+        };
+        headers.into_iter().zip(heights).map(checked).collect()
+    }
+
+    /// A header that a healthy node may well not have, or not know by that tag.
+    async fn optional_header(&self, tag: Value) -> Result<Option<Header>> {
+        match self.client.call::<WireHeader>("eth_getBlockByNumber", json!([tag, false])).await {
+            Ok(header) => Ok(header.map(Header::from)),
+            Err(fault) if fault.may_be_size() || matches!(fault.kind, Kind::Pruned | Kind::UnknownBlock) => {
+                Ok(None)
+            }
+            Err(fault) => Err(fault.into()),
+        }
+    }
+}
+
+pub(super) fn hex(number: u64) -> Value {
+    format!("{number:#x}").into()
+}

@@ -1,0 +1,97 @@
+//! Pages in order: history by ranges fetched side by side, and the tip block by block.
+
+use super::{
+    fetch::{Fetched, Fetcher},
+    node::{LINKED_BLOCKS, View},
+};
+use counterfoil_core::{Cursor, Error, Page, Reader, Result, Span, async_trait, records::Records};
+use std::{collections::VecDeque, sync::Arc};
+use tokio_util::task::AbortOnDropHandle;
+
+const RANGES_IN_FLIGHT: usize = 4;
+
+pub(super) struct RpcReader {
+    fetcher: Arc<Fetcher>,
+    /// What is left to read. Its cursor moves with each page.
+    span: Span,
+    /// Consecutive ranges that begin at the cursor, each with its last height.
+    in_flight: VecDeque<(u64, AbortOnDropHandle<Result<Fetched>>)>,
+    pages_read: usize,
+    /// The view of which the consumer has heard all there is to tell.
+    told_of: Option<View>,
+}
+
+impl RpcReader {
+    pub fn new(fetcher: Arc<Fetcher>, span: Span) -> Self {
+        Self { fetcher, span, in_flight: VecDeque::new(), pages_read: 0, told_of: None }
+    }
+
+    fn spawn_range(&self, first: u64, last: u64, view: View) -> (u64, AbortOnDropHandle<Result<Fetched>>) {
+        let fetcher = self.fetcher.clone();
+        (last, AbortOnDropHandle::new(tokio::spawn(async move { fetcher.range(first, last, view).await })))
+    }
+
+    /// Starts ranges below `limit_exclusive`, as many as may be in flight.
+    fn plan(&mut self, limit_exclusive: u64, view: View) {
+        // The first pages go alone, because their size is a guess.
+        while self.in_flight.len() < RANGES_IN_FLIGHT.min(1 + self.pages_read * 2) {
+            let first = self.in_flight.back().map_or(self.span.after.next_height, |(last, _)| last + 1);
+            if first >= limit_exclusive {
+                return;
+            }
+            let last = (first + self.fetcher.page_blocks()).min(limit_exclusive) - 1;
+            self.in_flight.push_back(self.spawn_range(first, last, view));
+        }
+    }
+
+    /// The first range in flight, if any. What it leaves unread is started next.
+    async fn next_range(&mut self, view: View) -> Result<Option<Fetched>> {
+        let Some((last, task)) = self.in_flight.pop_front() else { return Ok(None) };
+        let fetched = task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
+        if let Some(end) = fetched.page.blocks.last().filter(|end| end.height < last) {
+            self.in_flight.push_front(self.spawn_range(end.height + 1, last, view));
+        }
+        Ok(Some(fetched))
+    }
+}
+
+#[async_trait]
+impl Reader for RpcReader {
+    type Batch = Records;
+
+    async fn next(&mut self) -> Result<Page<Records>> {
+        let node = self.fetcher.node.clone();
+        if let Some(told_of) = self.told_of.take() {
+            tokio::time::sleep_until(told_of.polled_at + node.options.poll_interval).await;
+        }
+        let view = node.view().await?;
+        let (cursor, limit_exclusive) = (self.span.after, self.span.limit_exclusive(&view.head()));
+        let first_unfinalized = view.finalized.map_or(0, |block| block.height + 1);
+        let first_linked = first_unfinalized.max((view.tip.height + 1).saturating_sub(LINKED_BLOCKS));
+        self.plan(first_linked.min(limit_exclusive), view);
+
+        let fetched = match self.next_range(view).await? {
+            Some(fetched) => fetched,
+            None if cursor.next_height < limit_exclusive => {
+                let branch = node.branch(view.tip, cursor.next_height).await?;
+                self.fetcher.linked(&branch[..(limit_exclusive - cursor.next_height) as usize], view).await?
+            }
+            None => {
+                if let Some(anchor) = cursor.anchor()
+                    && !node.confirms(&view, anchor).await?
+                {
+                    return Err(Error::Unanchored);
+                }
+                self.told_of = Some(view);
+                return Ok(Page::empty(view.head()));
+            }
+        };
+        if !cursor.admits(fetched.parent_hash) {
+            return Err(Error::Unanchored);
+        }
+        self.span.after =
+            Cursor::after(*fetched.page.blocks.last().expect("a fetched page has a last block"));
+        self.pages_read += 1;
+        Ok(fetched.page)
+    }
+}

@@ -1,0 +1,14 @@
+//! Seeded simulated chains and stand-in nodes, for Counterfoil's demo, tests and benchmarks.
+//!
+//! Nothing here shares code with the sources that read it, so a chain serves as their oracle.
+
+mod chain;
+mod content;
+mod node;
+mod recording;
+
+pub use chain::{Block, Chain, Content, SimLog};
+pub use content::{TOKEN, TRANSFER_SIGNATURE, mainnet, transfer, transfers};
+pub use fastrand::Rng;
+pub use node::{Node, NodeLimits, Reply};
+pub use recording::Recording;

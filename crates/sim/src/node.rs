@@ -1,0 +1,400 @@
+//! A stand-in for an EVM node's JSON-RPC, on loopback.
+
+use crate::{
+    Block, Chain, SimLog,
+    recording::{number, word},
+};
+use alloy_primitives::{Address, B256, Bloom, hex};
+use axum::{
+    Router,
+    body::Bytes,
+    extract::State,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::post,
+    serve::ListenerExt,
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use std::{
+    collections::{BTreeMap, HashSet},
+    io::Write,
+    sync::Arc,
+    time::Duration,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+/// What a node allows, and how it answers.
+#[derive(Clone, Copy, Debug)]
+pub struct NodeLimits {
+    /// The widest range of `eth_getLogs`.
+    pub span_blocks: u64,
+    /// The most logs in one answer.
+    pub results: usize,
+    /// The most calls in one batch.
+    pub batch_calls: usize,
+    /// Whether logs carry `blockTimestamp`.
+    pub stamps_logs: bool,
+    /// Whether generated headers have true blooms. If not, every bit is set, which is much cheaper.
+    pub true_blooms: bool,
+    /// How long each request takes.
+    pub delay: Duration,
+}
+
+impl Default for NodeLimits {
+    fn default() -> Self {
+        Self {
+            span_blocks: 10_000,
+            results: 20_000,
+            batch_calls: 1000,
+            stamps_logs: true,
+            true_blooms: true,
+            delay: Duration::ZERO,
+        }
+    }
+}
+
+/// What an interceptor answers in the node's place.
+pub enum Reply {
+    /// A result.
+    Result(Value),
+    /// A JSON-RPC error, with its code and message.
+    Error(i64, String),
+    /// This status and body, for the whole request.
+    Http(u16, String),
+    /// The answer of a node that has this chain instead.
+    From(Arc<Chain>),
+    /// No answer, ever.
+    Hang,
+}
+
+type Interceptor = Arc<dyn Fn(&str, &Value) -> Option<Reply> + Send + Sync>;
+
+struct Shared {
+    chain: Mutex<Arc<Chain>>,
+    limits: Mutex<NodeLimits>,
+    interceptor: Mutex<Option<Interceptor>>,
+    calls: Mutex<BTreeMap<String, u64>>,
+}
+
+/// A running node. It stops when dropped.
+pub struct Node {
+    url: String,
+    shared: Arc<Shared>,
+    _server: AbortOnDropHandle<()>,
+}
+
+impl Node {
+    /// Serves `chain` on a free port.
+    pub async fn start(chain: Chain) -> std::io::Result<Self> {
+        let (limits, interceptor, calls) = Default::default();
+        let shared = Arc::new(Shared { chain: Mutex::new(Arc::new(chain)), limits, interceptor, calls });
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+        let url = format!("http://{}", listener.local_addr()?);
+        let routes = Router::new().fallback(post(serve)).with_state(shared.clone());
+        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+        let server = tokio::spawn(async move { drop(axum::serve(listener, routes).await) });
+        Ok(Self { url, shared, _server: AbortOnDropHandle::new(server) })
+    }
+
+    /// Its URL. Any path under it serves as well.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// The chain as it is now.
+    pub fn chain(&self) -> Chain {
+        Chain::clone(&self.shared.chain.lock())
+    }
+
+    /// Changes the chain in one step.
+    pub fn change(&self, change: impl FnOnce(&mut Chain)) {
+        change(Arc::make_mut(&mut self.shared.chain.lock()));
+    }
+
+    /// Replaces the chain.
+    pub fn set_chain(&self, chain: Chain) {
+        self.change(|current| *current = chain);
+    }
+
+    /// Changes its limits.
+    pub fn set_limits(&self, limits: NodeLimits) {
+        *self.shared.limits.lock() = limits;
+    }
+
+    /// Shows `interceptor` each call's method and parameters first. If it gives a reply, that is sent.
+    pub fn intercept(&self, interceptor: impl Fn(&str, &Value) -> Option<Reply> + Send + Sync + 'static) {
+        *self.shared.interceptor.lock() = Some(Arc::new(interceptor));
+    }
+
+    /// The calls since the last time this was asked, by method. Each call in a batch counts.
+    pub fn take_calls(&self) -> BTreeMap<String, u64> {
+        std::mem::take(&mut self.shared.calls.lock())
+    }
+}
+
+async fn serve(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
+    let Ok(request) = serde_json::from_slice::<Value>(&body) else {
+        return StatusCode::BAD_REQUEST.into_response();
+    };
+    let (limits, interceptor) = (*shared.limits.lock(), shared.interceptor.lock().clone());
+    if !limits.delay.is_zero() {
+        tokio::time::sleep(limits.delay).await;
+    }
+    let calls = request.as_array().map_or(std::slice::from_ref(&request), Vec::as_slice);
+    let mut out = Vec::new();
+    if request.is_array() && calls.len() > limits.batch_calls {
+        write_error(&mut out, &Value::Null, -32600, "batch too large");
+        return out.into_response();
+    }
+    out.extend(request.is_array().then_some(b'['));
+    for (place, call) in calls.iter().enumerate() {
+        let (id, method, params) =
+            (&call["id"], call["method"].as_str().unwrap_or_default(), &call["params"]);
+        *shared.calls.lock().entry(method.to_owned()).or_default() += 1;
+        out.extend((place > 0).then_some(b','));
+        let start = out.len();
+        put(&mut out, format_args!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#));
+        let reply = interceptor.as_ref().and_then(|interceptor| interceptor(method, params));
+        let answered = match reply.unwrap_or_else(|| Reply::From(shared.chain.lock().clone())) {
+            Reply::From(chain) => Answerer { chain: &chain, limits, out: &mut out }.answer(method, params),
+            Reply::Result(result) => {
+                put(&mut out, result);
+                Ok(())
+            }
+            Reply::Error(code, message) => Err((code, message)),
+            Reply::Http(status, body) => {
+                return (StatusCode::from_u16(status).unwrap_or_default(), body).into_response();
+            }
+            Reply::Hang => return std::future::pending().await,
+        };
+        match answered {
+            Ok(()) => out.push(b'}'),
+            Err((code, message)) => {
+                out.truncate(start);
+                write_error(&mut out, id, code, &message);
+            }
+        }
+    }
+    out.extend(request.is_array().then_some(b']'));
+    ([(header::CONTENT_TYPE, "application/json")], out).into_response()
+}
+
+fn put(out: &mut Vec<u8>, text: impl std::fmt::Display) {
+    write!(out, "{text}").expect("writing to memory");
+}
+
+fn write_error(out: &mut Vec<u8>, id: &Value, code: i64, message: &str) {
+    put(out, json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}}));
+}
+
+/// A block's logs as JSON objects, each with a comma after it, and where each one ends.
+#[derive(Debug)]
+pub(crate) struct Rendered {
+    json: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+type Answer = Result<(), (i64, String)>;
+
+struct Answerer<'a> {
+    chain: &'a Chain,
+    limits: NodeLimits,
+    out: &'a mut Vec<u8>,
+}
+
+impl Answerer<'_> {
+    fn answer(mut self, method: &str, params: &Value) -> Answer {
+        let result = match method {
+            "eth_chainId" => quantity(self.chain.id),
+            "eth_blockNumber" => quantity(self.chain.tip_height()),
+            "eth_getBlockByNumber" | "eth_getBlockByHash" => self.header(self.height(&params[0])?),
+            "eth_getBlockReceipts" => return self.receipts(self.height(&params[0])?),
+            "eth_getLogs" => return self.logs(&params[0]),
+            _ => return Err((-32601, format!("the method {method} does not exist"))),
+        };
+        put(self.out, result);
+        Ok(())
+    }
+
+    /// The height that a tag, a number or a hash stands for.
+    fn height(&self, block: &Value) -> Result<Option<u64>, (i64, String)> {
+        Ok(match block.as_str() {
+            None | Some("latest" | "pending") => Some(self.chain.tip_height()),
+            Some("earliest") => Some(0),
+            Some("finalized" | "safe") if self.chain.finality_depth.is_none() => {
+                return Err((-32602, "invalid block tag".into()));
+            }
+            Some("finalized" | "safe") => self.chain.finalized_height(),
+            Some(text) if text.len() == 66 => word(block).and_then(|hash| self.chain.height_of(hash)),
+            Some(_) => number(block),
+        })
+    }
+
+    fn header(&self, height: Option<u64>) -> Value {
+        let wants_logs = |height| self.limits.true_blooms || self.chain.is_stored(height);
+        let block = |height| {
+            if wants_logs(height) {
+                self.chain.block(height)
+            } else {
+                self.chain.header(height).map(Arc::new)
+            }
+        };
+        let Some(block) = height.and_then(block) else { return Value::Null };
+        if let Some(recorded) = &block.recorded_header {
+            return recorded.clone();
+        }
+        let bloom = block.bloom.get_or_init(|| {
+            let mut bloom = if self.limits.true_blooms { Bloom::ZERO } else { Bloom::repeat_byte(0xff) };
+            block.logs.iter().for_each(|log| bloom.accrue_raw_log(log.address, &log.topics));
+            bloom
+        });
+        let mut transactions: Vec<_> = block.logs.iter().map(|log| log.transaction_hash).collect();
+        transactions.dedup();
+        json!({
+            "number": quantity(block.height), "hash": block.hash, "parentHash": block.parent_hash,
+            "timestamp": quantity(block.timestamp), "logsBloom": bloom, "transactions": transactions,
+            "miner": Address::ZERO, "stateRoot": B256::ZERO, "transactionsRoot": B256::ZERO, "receiptsRoot": B256::ZERO,
+            "sha3Uncles": B256::ZERO, "mixHash": B256::ZERO, "nonce": "0x0000000000000000", "extraData": "0x", "uncles": [],
+            "difficulty": "0x0", "totalDifficulty": "0x0", "gasLimit": "0x1c9c380", "gasUsed": "0x0", "size": "0x400",
+            "baseFeePerGas": "0x1",
+        })
+    }
+
+    fn receipts(&mut self, height: Option<u64>) -> Answer {
+        let Some(block) = height.and_then(|height| self.chain.block(height)) else {
+            put(self.out, "null");
+            return Ok(());
+        };
+        self.out.push(b'[');
+        for logs in block.logs.chunk_by(|a, b| a.transaction_index == b.transaction_index) {
+            let (hash, index) = (logs[0].transaction_hash, logs[0].transaction_index);
+            put(
+                self.out,
+                format_args!(
+                    r#"{{"blockHash":"{}","blockNumber":"{:#x}","transactionHash":"{hash}","transactionIndex":"{index:#x}","status":"0x1","logs":["#,
+                    block.hash, block.height
+                ),
+            );
+            let place = block_fields(&block, self.limits.stamps_logs);
+            logs.iter().for_each(|log| write_log(self.out, &place, log));
+            close_list(self.out);
+            self.out.extend(b"},");
+        }
+        close_list(self.out);
+        Ok(())
+    }
+
+    fn logs(&mut self, filter: &Value) -> Answer {
+        let unknown = || (-32000, "unknown block".to_owned());
+        let (first, last) = match filter.get("blockHash") {
+            Some(hash) => self.height(hash)?.map(|height| (height, height)).ok_or_else(unknown)?,
+            None => self
+                .height(&filter["fromBlock"])?
+                .zip(self.height(&filter["toBlock"])?)
+                .ok_or_else(unknown)?,
+        };
+        if last > self.chain.tip_height() {
+            return Err((-32602, "block range extends beyond current head block".into()));
+        }
+        if last.saturating_sub(first) >= self.limits.span_blocks {
+            return Err((-32602, format!("exceed maximum block range {}", self.limits.span_blocks)));
+        }
+        let values = |value: &Value| -> Vec<String> {
+            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            values.iter().filter_map(Value::as_str).map(str::to_owned).collect()
+        };
+        let addresses: HashSet<Address> =
+            values(&filter["address"]).iter().filter_map(|text| text.parse().ok()).collect();
+        let topics: Vec<Vec<B256>> = (0..4)
+            .map(|place| {
+                values(&filter["topics"][place]).iter().filter_map(|text| text.parse().ok()).collect()
+            })
+            .collect();
+        let is_wanted = |log: &SimLog| {
+            let allows = |(place, allowed): (usize, &Vec<B256>)| {
+                allowed.is_empty() || log.topics.get(place).is_some_and(|topic| allowed.contains(topic))
+            };
+            (addresses.is_empty() || addresses.contains(&log.address))
+                && topics.iter().enumerate().all(allows)
+        };
+
+        let mut count = 0;
+        self.out.push(b'[');
+        for block in (first..=last)
+            .filter_map(|height| self.chain.block(height))
+            .filter(|block| !block.logs.is_empty())
+        {
+            let place = block_fields(&block, self.limits.stamps_logs);
+            let is_kept = self.limits.stamps_logs && self.chain.is_stored(block.height);
+            let rendered = is_kept.then(|| block.rendered.get_or_init(|| render(&block, &place)));
+            for (index, log) in block.logs.iter().enumerate().filter(|(_, log)| is_wanted(log)) {
+                match rendered {
+                    Some(Rendered { json, ends }) => self.out.extend_from_slice(
+                        &json[index.checked_sub(1).map_or(0, |before| ends[before])..ends[index]],
+                    ),
+                    None => write_log(self.out, &place, log),
+                }
+                count += 1;
+            }
+            if count > self.limits.results {
+                return Err((-32005, format!("query returned more than {} results", self.limits.results)));
+            }
+        }
+        close_list(self.out);
+        Ok(())
+    }
+}
+
+fn quantity(number: u64) -> Value {
+    format!("{number:#x}").into()
+}
+
+fn close_list(out: &mut Vec<u8>) {
+    out.pop_if(|last| *last == b',');
+    out.push(b']');
+}
+
+fn render(block: &Block, block_fields: &str) -> Rendered {
+    let mut json = Vec::new();
+    let end = |log| {
+        write_log(&mut json, block_fields, log);
+        json.len()
+    };
+    let ends = block.logs.iter().map(end).collect();
+    Rendered { json, ends }
+}
+
+/// The fields that all of a block's logs share.
+fn block_fields(block: &Block, stamped: bool) -> String {
+    let stamp =
+        if stamped { format!(r#","blockTimestamp":"{:#x}""#, block.timestamp) } else { String::new() };
+    format!(
+        r#""blockHash":"{}","blockNumber":"{:#x}"{stamp}"#,
+        hex::encode_prefixed(block.hash),
+        block.height
+    )
+}
+
+fn write_log(out: &mut Vec<u8>, block_fields: &str, log: &SimLog) {
+    let put_hex = |out: &mut Vec<u8>, before: &str, bytes: &[u8], after: &str| {
+        out.extend_from_slice(before.as_bytes());
+        let start = out.len();
+        out.resize(start + bytes.len() * 2, 0);
+        hex::encode_to_slice(bytes, &mut out[start..]).expect("two digits for each byte");
+        out.extend_from_slice(after.as_bytes());
+    };
+    put_hex(out, r#"{"address":"0x"#, log.address.as_slice(), r#"","topics":["#);
+    log.topics.iter().for_each(|topic| put_hex(out, r#""0x"#, topic.as_slice(), r#"","#));
+    close_list(out);
+    put_hex(out, r#","data":"0x"#, &log.data, r#"","#);
+    out.extend_from_slice(block_fields.as_bytes());
+    put_hex(out, r#","transactionHash":"0x"#, log.transaction_hash.as_slice(), "");
+    put(
+        out,
+        format_args!(
+            r#"","transactionIndex":"{:#x}","logIndex":"{:#x}","removed":false}},"#,
+            log.transaction_index, log.log_index
+        ),
+    );
+}

@@ -1,0 +1,272 @@
+//! Parquet: finalized blocks only, in files named for the blocks that they cover.
+//!
+//! A commit publishes each table's file and then the checkpoint, each by a rename. Every start cuts away
+//! what lies past the checkpoint. A file that a crash left there held final rows, so no reader was misled.
+
+mod file;
+
+use crate::{
+    TableSink, Tables,
+    shared::{Found, Ownership, Positioned, Shape, blocking, file_error, lock_writer},
+};
+use counterfoil_core::{
+    Checkpoint, Error, Gather, Result, Sink, SinkProfile, Tally, async_trait,
+    table::{RESERVED_PREFIX, Rows},
+};
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+/// Each commit makes a file, so a backfill waits for a good many rows.
+const GATHER: Gather = Gather { bytes: 32 << 20, linger: Duration::from_secs(20) };
+
+/// A directory of Parquet files as a sink: `DIR/TABLE/FIRST-LAST.parquet`.
+pub struct Parquet {
+    directory: Directory,
+    tables: Tables,
+    lock: Option<File>,
+}
+
+impl Parquet {
+    /// A sink under `directory`, which is created when first needed.
+    pub fn new(directory: impl AsRef<Path>, tables: Tables) -> Self {
+        Self { directory: Directory(directory.as_ref().to_owned()), tables, lock: None }
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Directory) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let directory = self.directory.clone();
+        blocking(move || work(directory)).await
+    }
+
+    async fn take_lock(&mut self, pipeline: &str) -> Result<()> {
+        if self.lock.is_none() {
+            self.lock = Some(lock_writer(&self.directory.own_file(pipeline, "lock"), pipeline).await?);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+struct Directory(PathBuf);
+
+/// One published file.
+struct Part {
+    path: PathBuf,
+    first_height: u64,
+    last_height: u64,
+}
+
+fn at<T>(path: &Path, result: io::Result<T>) -> Result<T> {
+    result.map_err(|error| file_error(path, &error))
+}
+
+/// The entries of `folder`; none if it does not exist.
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        found => at(folder, found.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())),
+    }
+}
+
+fn sync_folder(folder: &Path) -> Result<()> {
+    at(folder, File::open(folder).and_then(|folder| folder.sync_all()))
+}
+
+impl Directory {
+    fn own_file(&self, pipeline: &str, extension: &str) -> PathBuf {
+        self.0.join(format!("{RESERVED_PREFIX}{pipeline}.{extension}"))
+    }
+
+    /// What a file's name ends in. Pipelines share the folder of rejects, so there it names its pipeline.
+    fn suffix(rows: &Positioned<'_>) -> String {
+        rows.pipeline.map_or(".parquet".into(), |pipeline| format!(".{pipeline}.parquet"))
+    }
+
+    fn part_path(&self, rows: &Positioned<'_>, first_height: u64, last_height: u64) -> PathBuf {
+        self.0.join(rows.table).join(format!("{first_height:012}-{last_height:012}{}", Self::suffix(rows)))
+    }
+
+    fn parts(&self, rows: &Positioned<'_>) -> Result<Vec<Part>> {
+        let suffix = Self::suffix(rows);
+        let part = |path: PathBuf| {
+            let (first, last) = path.file_name()?.to_str()?.strip_suffix(&suffix)?.split_once('-')?;
+            Some(Part { first_height: first.parse().ok()?, last_height: last.parse().ok()?, path })
+        };
+        Ok(entries(&self.0.join(rows.table))?.into_iter().filter_map(part).collect())
+    }
+
+    /// Makes `path` appear whole, or not at all, even across a power cut.
+    fn publish(
+        &self,
+        pipeline: &str,
+        path: &Path,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result<()> {
+        let draft = self.own_file(pipeline, "draft");
+        let written =
+            File::create(&draft).and_then(|mut file| write(&mut file).and_then(|()| file.sync_all()));
+        at(&draft, written)?;
+        let folder = path.parent().expect("a file is in a folder");
+        if !folder.exists() {
+            at(folder, fs::create_dir_all(folder))?;
+            sync_folder(&self.0)?;
+        }
+        at(path, fs::rename(&draft, path))?;
+        sync_folder(folder)
+    }
+
+    fn checkpoint(&self, path: &Path) -> Result<Option<Checkpoint>> {
+        match fs::read_to_string(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            json => Checkpoint::from_json(&at(path, json)?).map(Some),
+        }
+    }
+
+    fn store(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let path = self.own_file(&checkpoint.pipeline, "json");
+        self.publish(&checkpoint.pipeline, &path, |file| file.write_all(checkpoint.to_json().as_bytes()))
+    }
+
+    /// The stored checkpoint, if `next` is the one to follow it.
+    fn predecessor(&self, next: &Checkpoint) -> Result<Checkpoint> {
+        let stored = self.checkpoint(&self.own_file(&next.pipeline, "json"))?;
+        stored
+            .filter(|stored| stored.sequence + 1 == next.sequence)
+            .ok_or_else(|| Error::stale_writer(&next.pipeline))
+    }
+
+    /// Removes every row from `first_height` on.
+    fn cut(&self, checkpoint: &Checkpoint, first_height: u64) -> Result<()> {
+        for rows in Positioned::all(checkpoint) {
+            for part in self.parts(&rows)?.into_iter().filter(|part| part.last_height >= first_height) {
+                if part.first_height < first_height {
+                    // The contents change first, so that no row is ever in two files.
+                    self.publish(&checkpoint.pipeline, &part.path, |out| {
+                        file::copy_below(&part.path, &rows, first_height, out)
+                    })?;
+                    at(
+                        &part.path,
+                        fs::rename(&part.path, self.part_path(&rows, part.first_height, first_height - 1)),
+                    )?;
+                } else {
+                    at(&part.path, fs::remove_file(&part.path))?;
+                }
+                sync_folder(&self.0.join(rows.table))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Sink for Parquet {
+    type Batch = Rows;
+
+    async fn load(&mut self, pipeline: &str) -> Result<Option<Checkpoint>> {
+        let path = self.directory.own_file(pipeline, "json");
+        self.run(move |directory| directory.checkpoint(&path)).await
+    }
+
+    async fn claim(&mut self, first: &Checkpoint) -> Result<()> {
+        self.take_lock(&first.pipeline).await?;
+        let (first, tables) = (first.clone(), self.tables.clone());
+        self.run(move |directory| {
+            // Pipelines that start together take turns, so that only one can take a table.
+            let _turn =
+                at(&directory.0, File::open(&directory.0).and_then(|folder| folder.lock().map(|()| folder)))?;
+            let is_checkpoint = |path: &PathBuf| {
+                path.file_name()
+                    .and_then(|name| name.to_str())
+                    .is_some_and(|name| name.starts_with(RESERVED_PREFIX) && name.ends_with(".json"))
+            };
+            let paths = entries(&directory.0)?.into_iter().filter(is_checkpoint);
+            let checkpoints =
+                paths.filter_map(|path| directory.checkpoint(&path).transpose()).collect::<Result<_>>()?;
+            let ownership = Ownership { pipeline: &first.pipeline, checkpoints };
+            let folders: Vec<_> = tables.0.iter().map(|schema| directory.0.join(&schema.name)).collect();
+            for (schema, folder) in tables.0.iter().zip(&folders) {
+                let found = Found { shape: Shape::default(), has_rows: !entries(folder)?.is_empty() };
+                ownership.check(&schema.name, folder.exists().then_some(&found), None)?;
+            }
+            folders.iter().try_for_each(|folder| at(folder, fs::create_dir_all(folder)))?;
+            match ownership.stored() {
+                Some(stored) => directory.cut(stored, stored.cursor().next_height),
+                None => directory.store(&first),
+            }
+        })
+        .await
+    }
+
+    async fn commit(&mut self, rows: Rows, checkpoint: &Checkpoint) -> Result<()> {
+        let checkpoint = checkpoint.clone();
+        self.run(move |directory| {
+            let first_height = directory.predecessor(&checkpoint)?.cursor().next_height;
+            let chunks = rows.into_chunks(&checkpoint.pipeline);
+            for rows in Positioned::all(&checkpoint) {
+                let chunks: Vec<_> = chunks.iter().filter(|chunk| chunk.schema.name == rows.table).collect();
+                if !chunks.is_empty() {
+                    let path = directory.part_path(&rows, first_height, checkpoint.cursor().next_height - 1);
+                    directory.publish(&checkpoint.pipeline, &path, |out| file::write(&chunks, out))?;
+                }
+            }
+            directory.store(&checkpoint)
+        })
+        .await
+    }
+
+    async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let checkpoint = checkpoint.clone();
+        self.run(move |directory| {
+            directory.predecessor(&checkpoint)?;
+            directory.store(&checkpoint)?;
+            directory.cut(&checkpoint, checkpoint.cursor().next_height)
+        })
+        .await
+    }
+
+    fn profile(&self) -> SinkProfile {
+        let tables = self.tables.0.iter().map(|schema| schema.owned()).collect();
+        let locator = format!(" --sink parquet:{}", self.directory.0.display());
+        SinkProfile { tables, finalized_only: true, gather: GATHER, locator }
+    }
+}
+
+#[async_trait]
+impl TableSink for Parquet {
+    async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally> {
+        let stored = stored.clone();
+        self.run(move |directory| {
+            let mut sum = Tally::default();
+            for rows in Positioned::all(&stored) {
+                for part in directory.parts(&rows)?.into_iter().filter(|part| part.first_height <= height) {
+                    sum = sum.plus(rows.tally(at(&part.path, file::tally(&part.path, &rows, height))?));
+                }
+            }
+            Ok(sum)
+        })
+        .await
+    }
+
+    async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {
+        self.take_lock(&stored.pipeline).await?;
+        let stored = stored.clone();
+        self.run(move |directory| {
+            // First back to the start, so that a reset which is cut short leaves a pipeline that can run.
+            directory.store(&stored.emptied())?;
+            directory.cut(&stored, 0)?;
+            for table in &stored.question.tables {
+                // A folder that holds other files stays.
+                let _ = fs::remove_dir(directory.0.join(&table.name));
+            }
+            let path = directory.own_file(&stored.pipeline, "json");
+            at(&path, fs::remove_file(&path))
+        })
+        .await
+    }
+}
