@@ -35,13 +35,18 @@ impl Checkpoint {
 
     /// The checkpoint to store after this one, for a consumer that has got as far as `trail`.
     pub fn next(&self, trail: &Trail) -> Self {
+        self.next_whole(&trail.durable())
+    }
+
+    /// The same for a sink that keeps quiet blocks too, whose cursor is then the trail's own.
+    pub fn next_whole(&self, trail: &Trail) -> Self {
         Self {
             format: FORMAT,
             pipeline: self.pipeline.clone(),
             sequence: self.sequence + 1,
             network: self.network.clone(),
             question: self.question.clone(),
-            trail: trail.durable(),
+            trail: trail.clone(),
         }
     }
 
@@ -72,7 +77,7 @@ impl Checkpoint {
             format: u32,
         }
         let damaged = |error| {
-            Error::Refused(format!("the stored checkpoint is damaged ({error}). Restore it from a backup"))
+            Error::Damaged(format!("the stored checkpoint is damaged ({error}). Restore it from a backup"))
         };
         let Versioned { format } = serde_json::from_str(json).map_err(damaged)?;
         if format > FORMAT {

@@ -31,6 +31,9 @@ pub enum Error {
     /// Stop: a person must fix the cause. The message says how.
     #[error("{0}")]
     Refused(String),
+    /// Stop: stored data cannot be read back. The message names the file.
+    #[error("{0}")]
+    Damaged(String),
     /// Stop: what is stored answers another question, and only starting over can change that.
     #[error("{0}")]
     NeedsReset(String),

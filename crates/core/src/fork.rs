@@ -23,8 +23,13 @@ pub enum Divergence {
 /// Compares `known`, which is ascending and on one branch, with the source's chain.
 ///
 /// Takes about twice the logarithm of the fork's depth in questions, and asks about old blocks only if
-/// the fork reaches them, since a pruned node cannot answer for those.
-pub async fn find_divergence<S: Source + ?Sized>(source: &S, known: &[BlockRef]) -> Result<Divergence> {
+/// the fork reaches them, since a pruned node cannot answer for those. A block that the source cannot
+/// judge counts as orphaned, unless it is at or below `finalized_height`.
+pub async fn find_divergence<S: Source + ?Sized>(
+    source: &S,
+    known: &[BlockRef],
+    finalized_height: Option<u64>,
+) -> Result<Divergence> {
     // Blocks before `held` are canonical, and those from `lost` on are not.
     let (mut held, mut lost) = (0, known.len());
     let (mut stride, mut first_lost, mut shorter) = (1, Standing::Canonical, false);
@@ -32,6 +37,7 @@ pub async fn find_divergence<S: Source + ?Sized>(source: &S, known: &[BlockRef])
         let probe = if held == 0 { lost.saturating_sub(stride) } else { held.midpoint(lost) };
         match source.standing(known[probe]).await? {
             Standing::Canonical => held = probe + 1,
+            Standing::Unknown if Some(known[probe].height) <= finalized_height => held = probe + 1,
             standing => {
                 (lost, first_lost, stride) = (probe, standing, stride * 2);
                 shorter |= standing == Standing::AboveTip;
@@ -41,7 +47,7 @@ pub async fn find_divergence<S: Source + ?Sized>(source: &S, known: &[BlockRef])
     Ok(match first_lost {
         Standing::Canonical => Divergence::None,
         Standing::AboveTip => Divergence::Behind,
-        Standing::Orphaned => {
+        Standing::Orphaned | Standing::Unknown => {
             Divergence::Fork { ancestor: known[..held].last().copied(), orphan: known[lost], shorter }
         }
     })

@@ -1,6 +1,6 @@
 //! What a pipeline says about itself.
 
-use crate::{Error, Head, Tally, Trail};
+use crate::{Cursor, Error, Head, Tally, Trail};
 use parking_lot::Mutex;
 use serde::Serialize;
 use std::{sync::Arc, time::Duration};
@@ -87,7 +87,8 @@ struct Facts {
     started_at: Instant,
     page_at: Instant,
     head_at: Instant,
-    tip_moved_at: Instant,
+    /// When the tip or the scanned height last moved.
+    news_at: Instant,
     caught_up_at: Option<Instant>,
     stored: Tally,
     scanned_height: Option<u64>,
@@ -109,7 +110,7 @@ impl Health {
             started_at: now,
             page_at: now,
             head_at: now,
-            tip_moved_at: now,
+            news_at: now,
             caught_up_at: None,
             stored: Tally::default(),
             scanned_height: None,
@@ -162,11 +163,18 @@ impl Health {
     /// The consumer holds everything up to the end of `trail`.
     pub(crate) fn stored(&self, trail: &Trail) {
         let mut facts = self.facts.lock();
+        if facts.scanned_height != trail.cursor().height() {
+            facts.news_at = Instant::now();
+        }
         (facts.stored, facts.scanned_height) = (trail.tally(), trail.cursor().height());
     }
 
-    pub(crate) fn rolled_back(&self) {
+    pub(crate) fn rolled_back(&self, to: Cursor, events: u64) {
         self.facts.lock().rollbacks += 1;
+        // An index undoes quiet blocks too, which is no news.
+        if events > 0 {
+            tracing::info!("{}: fork at block {}: undid {events} events", self.name, to.next_height);
+        }
     }
 
     pub(crate) fn wants_head(&self) -> bool {
@@ -190,10 +198,10 @@ impl Health {
         }
         facts.see(head);
         facts.goal_height = limit_exclusive.checked_sub(1);
-        if caught_up && facts.tip_moved_at.elapsed() > facts.patience {
-            // A frozen node's answers bring no news, so they do not count as pages.
-            let reason =
-                format!("the source's tip has stood at block {}. Check that it is syncing", head.tip_height);
+        if facts.news_at.elapsed() > facts.patience {
+            // A frozen source's answers bring no news, so they do not count as pages.
+            let height = if caught_up { head.tip_height } else { facts.scanned_height.unwrap_or(0) };
+            let reason = format!("the source has stood at block {height}. Check that it is syncing");
             return self.enter(&mut facts, State::SourceStalled, Some(reason));
         }
         facts.page_at = Instant::now();
@@ -236,7 +244,7 @@ impl Facts {
     fn see(&mut self, head: Head) {
         self.head_at = Instant::now();
         if self.tip_height.replace(head.tip_height) != Some(head.tip_height) {
-            self.tip_moved_at = self.head_at;
+            self.news_at = self.head_at;
         }
         self.finalized_height = self.finalized_height.max(head.finalized_height());
     }

@@ -4,11 +4,13 @@
 //! This crate knows no chain, no database and no HTTP.
 
 mod backoff;
+mod catalog;
 mod checkpoint;
 mod error;
 mod events;
 mod fork;
 mod health;
+pub mod local;
 mod pipeline;
 mod position;
 mod prefetch;
@@ -20,6 +22,7 @@ pub mod table;
 mod trail;
 
 pub use async_trait::async_trait;
+pub use catalog::{Catalog, Plan, Query, Searchable, Term};
 pub use checkpoint::{Checkpoint, OwnedTable, Question};
 pub use error::{BoxError, Error, Failure, Result, causes};
 pub use events::{Events, Located};

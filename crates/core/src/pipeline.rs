@@ -2,7 +2,7 @@
 
 use crate::{
     Checkpoint, Error, Failure, Health, Question, Result, Shutdown, Sink, Source, Step, Stream,
-    StreamOptions,
+    StreamOptions, Trail,
     backoff::{Backoff, Deadline},
     stream::watch_head,
 };
@@ -21,6 +21,7 @@ pub struct Pipeline<S, K> {
     health: Health,
     backoff: Backoff,
     deadline: Deadline,
+    keeps_quiet_blocks: bool,
     announced: bool,
     locator: String,
 }
@@ -44,6 +45,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
             health,
             backoff,
             deadline,
+            keeps_quiet_blocks: profile.keeps_quiet_blocks,
             announced: false,
             locator: profile.locator,
         }
@@ -87,6 +89,11 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         self
     }
 
+    /// Whether it ends on first catching up.
+    pub fn is_once(&self) -> bool {
+        self.options.once
+    }
+
     /// A handle on the pipeline's health.
     pub fn health(&self) -> Health {
         self.health.clone()
@@ -113,6 +120,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
                 None => break None,
             }
         };
+        self.sink.observe(None).await;
         let Some(error) = error else {
             self.health
                 .stopped(if shutdown.is_cancelled() { "asked to stop" } else { "finished" }.into(), false);
@@ -133,38 +141,44 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         let mut stream = Stream::resume(self.source.clone(), trail, self.options, self.health(), network);
 
         while let Some(step) = shutdown.run_until_cancelled(stream.next()).await.transpose()?.flatten() {
-            let trail = stream.trail();
-            let moved = trail.receipt() != stored.receipt();
-            let unmarked_blocks = trail.floor().next_height.saturating_sub(stored.cursor().next_height);
             match step {
-                Step::Page(page)
-                    if moved || (self.source.walks() && unmarked_blocks > MOST_BLOCKS_REWALKED) =>
-                {
-                    stored = stored.next(trail);
-                    self.deadline.watch(self.sink.commit(page.batch, &stored)).await?;
+                Step::Page(page) => {
+                    if self.needs_commit(&stored, stream.trail()) {
+                        stored = self.successor(&stored, stream.trail());
+                        self.deadline.watch(self.sink.commit(page.batch, &stored)).await?;
+                        self.backoff.reset();
+                    }
+                    self.sink.observe(Some(page.head)).await;
                 }
-                Step::Fork(cursor) if cursor.next_height < stored.cursor().next_height => {
-                    let undone = stored.trail.tally().events - trail.tally().events;
-                    stored = stored.next(trail);
+                // A fork entirely above the receipt needs no write.
+                Step::Fork(cursor) if cursor.next_height >= stored.cursor().next_height => {}
+                Step::Fork(cursor) => {
+                    let undone = stored.trail.tally().events - stream.trail().tally().events;
+                    stored = self.successor(&stored, stream.trail());
                     self.deadline.watch(self.sink.rollback(&stored)).await?;
-                    self.health.rolled_back();
-                    tracing::info!(
-                        "{}: fork at block {}: undid {undone} events",
-                        stored.pipeline,
-                        cursor.next_height
-                    );
+                    self.backoff.reset();
+                    self.health.rolled_back(cursor, undone);
                 }
-                // A quiet page, or a fork entirely above the receipt: nothing to write.
-                Step::Page(_) | Step::Fork(_) => continue,
             }
-            self.backoff.reset();
         }
 
-        let parting = stored.next(stream.trail());
+        let parting = self.successor(&stored, stream.trail());
         if self.source.walks() && parting.trail != stored.trail {
             self.deadline.watch(self.sink.commit(S::Batch::default(), &parting)).await?;
         }
         Ok(())
+    }
+
+    /// Whether a consumer that has got as far as `trail` has anything to write. On a quiet feed it has not.
+    fn needs_commit(&self, stored: &Checkpoint, trail: &Trail) -> bool {
+        let rewalked_blocks = trail.floor().next_height.saturating_sub(stored.cursor().next_height);
+        trail.receipt() != stored.receipt()
+            || (self.keeps_quiet_blocks && *trail != stored.trail)
+            || (self.source.walks() && rewalked_blocks > MOST_BLOCKS_REWALKED)
+    }
+
+    fn successor(&self, stored: &Checkpoint, trail: &Trail) -> Checkpoint {
+        if self.keeps_quiet_blocks { stored.next_whole(trail) } else { stored.next(trail) }
     }
 
     /// Takes the writer's place, after making sure that doing so harms nothing.
@@ -184,9 +198,10 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         found.as_ref().map(belongs).transpose()?;
         self.deadline.watch(self.sink.claim(&first)).await?;
         // The last writer may have moved on between the first look and the claim.
-        let stored =
+        let mut stored =
             self.deadline.watch(self.sink.load(&name)).await?.ok_or_else(|| Error::stale_writer(&name))?;
         belongs(&stored)?;
+        stored.network.learn(&first.network);
         if !std::mem::replace(&mut self.announced, true) {
             match stored.receipt() {
                 Some(receipt) => tracing::info!("{name}: resuming from {receipt}"),

@@ -45,6 +45,13 @@ pub struct Position {
     pub index: u64,
 }
 
+impl Position {
+    /// The place before every event of the block at `height`.
+    pub fn start_of(height: u64) -> Self {
+        Self { height, index: 0 }
+    }
+}
+
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.height, self.index)

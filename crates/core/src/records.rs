@@ -172,6 +172,20 @@ impl Records {
         self.slots.push(Slot { height: header.height, offset, records_offset: self.bytes.len(), through });
     }
 
+    /// Begins `block`, with none of its records, unless it is the last one already.
+    #[inline]
+    pub fn continue_block(&mut self, block: &Block<'_>) {
+        if self.last_height() != Some(block.header.height) {
+            self.push_block(&block.header, block.extra);
+        }
+    }
+
+    /// Removes every block, and keeps the room.
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.slots.clear();
+    }
+
     /// Adds to the last block a record whose bytes are `parts`, joined. Its index must be above the
     /// last record's.
     #[inline]

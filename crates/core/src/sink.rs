@@ -1,6 +1,6 @@
 //! Where events go.
 
-use crate::{Batch, Checkpoint, Gather, OwnedTable, Result};
+use crate::{Batch, Checkpoint, Gather, Head, OwnedTable, Result};
 use async_trait::async_trait;
 
 /// A store that keeps a pipeline's rows and its [`Checkpoint`], and moves the two together.
@@ -32,6 +32,10 @@ pub trait Sink: Send + 'static {
     /// neither.
     async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()>;
 
+    /// Hears of the chain's head after each page, and of `None` when the pipeline ends. Only a sink that
+    /// others follow needs this.
+    async fn observe(&mut self, _head: Option<Head>) {}
+
     /// What the loop should know about this sink.
     fn profile(&self) -> SinkProfile {
         SinkProfile::default()
@@ -45,6 +49,8 @@ pub struct SinkProfile {
     pub tables: Vec<OwnedTable>,
     /// Whether it takes finalized blocks only.
     pub finalized_only: bool,
+    /// Whether it is given every block, even those with no event, because others follow the chain through it.
+    pub keeps_quiet_blocks: bool,
     /// How large its commits should be.
     pub gather: Gather,
     /// What `counterfoil rewind` and `reset` need, after the pipeline's name, to find it.
@@ -69,6 +75,10 @@ impl<K: Sink + ?Sized> Sink for Box<K> {
 
     async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         (**self).rollback(checkpoint).await
+    }
+
+    async fn observe(&mut self, head: Option<Head>) {
+        (**self).observe(head).await;
     }
 
     fn profile(&self) -> SinkProfile {

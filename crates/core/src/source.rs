@@ -53,6 +53,9 @@ pub trait Reader: Send {
 pub struct Span {
     /// Where to begin.
     pub after: Cursor,
+    /// Whether the cursor's block is known to be final. A source that keeps no hash for it may then take it
+    /// on trust.
+    pub anchor_is_final: bool,
     /// The last height wanted, inclusive.
     pub end_height: Option<u64>,
     /// Whether to stop at the finalized block rather than at the tip.
@@ -60,6 +63,12 @@ pub struct Span {
 }
 
 impl Span {
+    /// Moves past `page`, which was read from here.
+    pub fn pass<B>(&mut self, page: &Page<B>) {
+        self.after = page.end().unwrap_or(self.after);
+        self.anchor_is_final = self.after.height() <= page.head.finalized_height();
+    }
+
     /// The first height that may not be read yet, given `head`.
     pub fn limit_exclusive(&self, head: &Head) -> u64 {
         let newest = if self.finalized_only { head.finalized_height() } else { Some(head.tip_height) };
@@ -72,17 +81,31 @@ impl Span {
 pub struct Page<B> {
     /// The events, in chain order.
     pub batch: B,
-    /// Blocks that the page covers, ascending: its last one always, each unfinalized one with events,
-    /// and any others that the source knows. Empty if there was nothing new.
+    /// Blocks that the page covers, ascending: its last one, each unfinalized one with events, and any
+    /// others that the source knows. Empty if there was nothing new.
     pub blocks: Vec<BlockRef>,
+    /// Set if the page ends past all of `blocks`, at a final block whose hash the source does not keep.
+    pub unmarked_end_height: Option<u64>,
     /// The chain's head. Its finalized block is on the same branch as this page.
     pub head: Head,
 }
 
+impl<B> Page<B> {
+    /// Where the page ends; `None` if it covers no block.
+    pub fn end(&self) -> Option<Cursor> {
+        self.unmarked_end_height.map(Cursor::after_height).or(self.blocks.last().copied().map(Cursor::after))
+    }
+}
+
 impl<B: Batch> Page<B> {
+    /// A page that ends at the last of `blocks`.
+    pub fn new(batch: B, blocks: Vec<BlockRef>, head: Head) -> Self {
+        Self { batch, blocks, unmarked_end_height: None, head }
+    }
+
     /// A page that only confirms the anchor.
     pub fn empty(head: Head) -> Self {
-        Self { batch: B::default(), blocks: Vec::new(), head }
+        Self::new(B::default(), Vec::new(), head)
     }
 
     /// The blocks that a fork could still remove.
@@ -93,6 +116,9 @@ impl<B: Batch> Page<B> {
 
     /// Adds the page that follows this one.
     pub(crate) fn append(&mut self, next: Self) {
+        if next.end().is_some() {
+            self.unmarked_end_height = next.unmarked_end_height;
+        }
         self.batch.append(next.batch);
         self.blocks.extend(next.blocks);
         self.head = next.head;
@@ -116,7 +142,8 @@ impl Head {
 }
 
 /// What a source says of a block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Standing {
     /// It is on the chain.
     Canonical,
@@ -124,6 +151,8 @@ pub enum Standing {
     Orphaned,
     /// The source has not reached its height.
     AboveTip,
+    /// The source keeps no hash for that height.
+    Unknown,
 }
 
 impl Standing {
@@ -140,17 +169,41 @@ impl Standing {
 /// A chain's identity.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
-    /// The kind of chain and its id, such as `evm:1`.
+    /// The kind of chain and its id, such as `evm:1`; or the kind alone, where the source cannot tell.
     pub id: String,
     /// The first block's hash, where the source can tell. It tells apart test chains that share an id.
     pub genesis: Option<BlockHash>,
 }
 
 impl Network {
+    /// The kind of chain.
+    pub fn kind(&self) -> &str {
+        self.id.split(':').next().unwrap_or_default()
+    }
+
+    /// Fails unless a source of the kind `found` can give records of the kind `wanted`.
+    pub fn expect_kind(wanted: &str, found: &str) -> Result<()> {
+        if wanted == found {
+            Ok(())
+        } else {
+            Err(Error::Refused(format!("the source is a chain of the kind `{found}`, not `{wanted}`")))
+        }
+    }
+
+    /// Adds whatever else `found`, which is this same chain, knows of it.
+    pub(crate) fn learn(&mut self, found: &Self) {
+        if self.id == self.kind() {
+            self.id.clone_from(&found.id);
+        }
+        self.genesis = self.genesis.or(found.genesis);
+    }
+
     /// Fails unless `found` can be this same chain.
     pub fn expect(&self, found: &Self) -> Result<()> {
         let difference = match (self.genesis, found.genesis) {
-            _ if self.id != found.id => format!("it is {}, not {}", found.id, self.id),
+            _ if self.id != found.id && self.id != found.kind() && found.id != self.kind() => {
+                format!("it is {}, not {}", found.id, self.id)
+            }
             (Some(ours), Some(theirs)) if ours != theirs => {
                 format!("its first block is {theirs}, not {ours}")
             }
@@ -253,8 +306,8 @@ impl<Raw: Send, D: Decode<Raw>> Reader for Decoded<Box<dyn Reader<Batch = Raw>>,
     type Batch = D::Batch;
 
     async fn next(&mut self) -> Result<Page<D::Batch>> {
-        let Page { batch, blocks, head } = self.source.next().await?;
-        Ok(Page { batch: self.decoder.decode(batch), blocks, head })
+        let Page { batch, blocks, unmarked_end_height, head } = self.source.next().await?;
+        Ok(Page { batch: self.decoder.decode(batch), blocks, unmarked_end_height, head })
     }
 }
 

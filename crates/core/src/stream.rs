@@ -12,6 +12,8 @@ use tokio_util::task::AbortOnDropHandle;
 /// load balancer's stale backend looks just like one, for a moment.
 const SHORTER_BRANCH_PATIENCE: Duration = Duration::from_secs(5);
 
+const MOST_EXTRA_GATHERING: Duration = Duration::from_millis(200);
+
 /// What a stream reads, and when it ends.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StreamOptions {
@@ -120,7 +122,7 @@ impl<S: Source> Stream<S> {
         if let Some(head) = self.head {
             let limit_exclusive = self.span().limit_exclusive(&head);
             self.health.page_handled(&self.trail, head, limit_exclusive);
-            if self.is_finished(limit_exclusive) {
+            if self.is_finished(head, limit_exclusive) {
                 return Ok(None);
             }
             self.head = None;
@@ -140,15 +142,19 @@ impl<S: Source> Stream<S> {
 
     fn span(&self) -> Span {
         let StreamOptions { end_height, finalized_only, .. } = self.options;
-        Span { after: self.trail.cursor(), end_height, finalized_only }
+        let after = self.trail.cursor();
+        Span { after, anchor_is_final: after.height() <= self.finalized_height(), end_height, finalized_only }
     }
 
-    fn is_finished(&mut self, limit_exclusive: u64) -> bool {
+    fn finalized_height(&self) -> Option<u64> {
+        self.trail.finalized().map(|block| block.height)
+    }
+
+    fn is_finished(&mut self, head: Head, limit_exclusive: u64) -> bool {
         let next_height = self.trail.cursor().next_height;
         let goal_exclusive = limit_exclusive.min(*self.first_limit_exclusive.get_or_insert(limit_exclusive));
         // An unfinalized last block could still be orphaned, so the stream stays to see it settle.
-        let settled =
-            |end: u64| next_height > end && self.trail.finalized().is_some_and(|at| at.height >= end);
+        let settled = |end: u64| next_height > end && head.finalized_height() >= Some(end);
         (self.options.once && next_height >= goal_exclusive) || self.options.end_height.is_some_and(settled)
     }
 
@@ -166,9 +172,14 @@ impl<S: Source> Stream<S> {
         loop {
             let next = match &self.gathered {
                 None => Some(pages.next().await),
-                Some((page, _)) if page.batch.size_bytes() >= bytes => None,
-                Some(_) if pages.has_page_ready() => Some(pages.next().await),
-                Some((page, deadline)) if is_partial(page, &span) && Instant::now() < *deadline => {
+                Some((page, _)) if page.batch.size_bytes() >= bytes || !is_partial(page, &span) => None,
+                // Pages that are ready are joined at no cost in time, but a fast source must not starve the sink.
+                Some((_, deadline))
+                    if pages.has_page_ready() && Instant::now() < *deadline + MOST_EXTRA_GATHERING =>
+                {
+                    Some(pages.next().await)
+                }
+                Some((_, deadline)) if Instant::now() < *deadline => {
                     timeout_at(*deadline, pages.next()).await.ok()
                 }
                 Some(_) => None,
@@ -206,7 +217,8 @@ impl<S: Source> Stream<S> {
     /// Decides what a failed anchor means: a fork to follow, or a reason to wait.
     async fn resolve_fork(&mut self) -> Result<Step<S::Batch>> {
         self.check_network().await?;
-        let divergence = find_divergence(&*self.source, &self.trail.known_blocks()).await?;
+        let divergence =
+            find_divergence(&*self.source, &self.trail.known_blocks(), self.finalized_height()).await?;
         let read_height = self.trail.cursor().height().unwrap_or(0);
         let Divergence::Fork { ancestor, orphan, shorter } = divergence else {
             self.conflict = None;
@@ -239,7 +251,7 @@ impl<S: Source> Stream<S> {
 
 /// Whether the source has more blocks ready than `page` covers.
 fn is_partial<B>(page: &Page<B>, span: &Span) -> bool {
-    page.blocks.last().is_some_and(|last| last.height + 1 < span.limit_exclusive(&page.head))
+    page.end().is_some_and(|end| end.next_height < span.limit_exclusive(&page.head))
 }
 
 /// Keeps the reported tip fresh while pages are held up, as by a slow sink.

@@ -83,14 +83,20 @@ impl Trail {
     /// Moves past `page`, which must follow the cursor.
     pub fn advance<B: Batch>(&mut self, page: &Page<B>) {
         let before = self.tally();
-        self.marks.extend(page.blocks.iter().map(|&block| Mark {
-            cursor: Cursor::after(block),
-            tally: before.plus(page.batch.tally(block.height)),
-        }));
+        let cursors = page
+            .blocks
+            .iter()
+            .copied()
+            .map(Cursor::after)
+            .chain(page.unmarked_end_height.map(Cursor::after_height));
+        self.marks.extend(
+            cursors
+                .map(|cursor| Mark { cursor, tally: before.plus(page.batch.tally(cursor.next_height - 1)) }),
+        );
         // Finality counts only as far as we have verified: in a backfill, that is the cursor itself.
         let linked = page.head.finalized.and_then(|finalized| match self.cursor() {
             cursor if finalized.height < cursor.next_height => Some(finalized),
-            cursor => cursor.anchor(),
+            cursor => cursor.anchor().or(page.blocks.last().copied()),
         });
         if linked.map(|block| block.height) > self.finalized.map(|block| block.height) {
             self.finalized = linked;

@@ -1,14 +1,19 @@
 //! Pipelines as a process: health over HTTP, progress, and a clean stop on a signal.
 
 use crate::progress;
-use counterfoil_core::{Failure, Pipeline, Shutdown, Sink, Source};
+use counterfoil_core::{Failure, Pipeline, Shutdown, Sink, Source, records::Records};
+use counterfoil_index::{Index, IndexSink};
 use counterfoil_server::Server;
-use futures::future::{BoxFuture, join_all};
+use futures::future::{BoxFuture, FutureExt, join_all};
 use std::{io, net::SocketAddr};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
 type Job = Box<dyn FnOnce(Shutdown) -> BoxFuture<'static, Result<(), Failure>> + Send>;
+
+fn job<S: Source, K: Sink<Batch = S::Batch>>(pipeline: Pipeline<S, K>) -> Job {
+    Box::new(|shutdown| Box::pin(pipeline.run(shutdown)))
+}
 
 /// Why a run did not end well.
 #[derive(thiserror::Error)]
@@ -34,6 +39,8 @@ impl std::fmt::Debug for RunError {
 #[derive(Default)]
 pub struct Runner {
     jobs: Vec<Job>,
+    /// Those that fill an index and end on catching up. They go first, so that its consumers find it full.
+    first_jobs: Vec<Job>,
     server: Server,
     /// The address, and whether the run may go on without it.
     listen: Option<(SocketAddr, bool)>,
@@ -47,12 +54,36 @@ impl Runner {
 
     /// Adds a pipeline.
     pub fn pipeline<S: Source, K: Sink<Batch = S::Batch>>(mut self, pipeline: Pipeline<S, K>) -> Self {
-        self.server.healths.push(pipeline.health());
-        self.jobs.push(Box::new(|shutdown| Box::pin(pipeline.run(shutdown))));
+        self.server.pipelines.push(pipeline.health());
+        self.jobs.push(job(pipeline));
         self
     }
 
-    /// Serves `/health`, `/health/{pipeline}` and `/ready` at `address`.
+    /// Adds an index and the pipeline that fills it, which [`Index::pipeline`] makes.
+    pub fn index<S: Source<Batch = Records>>(
+        mut self,
+        index: Index,
+        filling: Pipeline<S, IndexSink>,
+    ) -> Self {
+        self.server.indexes.push((index, Some(filling.health())));
+        if filling.is_once() { &mut self.first_jobs } else { &mut self.jobs }.push(job(filling));
+        self
+    }
+
+    /// Adds an open index that nothing fills, and serves it until the run is stopped.
+    pub fn serve_index(mut self, index: Index) -> Self {
+        self.server.indexes.push((index, None));
+        self.jobs.push(Box::new(|shutdown| Box::pin(shutdown.cancelled_owned().map(Ok))));
+        self
+    }
+
+    /// Makes every route but those of health want `token`, as `Authorization: Bearer`.
+    pub fn token(mut self, token: impl Into<Option<String>>) -> Self {
+        self.server.token = token.into();
+        self
+    }
+
+    /// Serves the indexes, `/health`, `/health/{pipeline}` and `/ready` at `address`.
     pub fn listen(mut self, address: SocketAddr) -> Self {
         self.listen = Some((address, false));
         self
@@ -76,7 +107,9 @@ impl Runner {
     /// Runs until every pipeline has ended or `shutdown` is cancelled, leaving signals and the `tracing`
     /// subscriber alone.
     pub async fn run_until(self, shutdown: Shutdown) -> Result<(), RunError> {
-        let _progress = AbortOnDropHandle::new(tokio::spawn(progress::show(self.server.healths.clone())));
+        let of_indexes = self.server.indexes.iter().filter_map(|(_, health)| health.clone());
+        let healths = of_indexes.chain(self.server.pipelines.iter().cloned()).collect();
+        let _progress = AbortOnDropHandle::new(tokio::spawn(progress::show(healths)));
         let _server = match self.listen {
             None => None,
             Some((address, optional)) => match TcpListener::bind(address).await {
@@ -93,13 +126,17 @@ impl Runner {
                 Err(error) => return Err(RunError::Listen(address, error)),
             },
         };
-        let tasks =
-            self.jobs.into_iter().map(|job| AbortOnDropHandle::new(tokio::spawn(job(shutdown.clone()))));
-        let failures: Vec<_> = join_all(tasks)
-            .await
-            .into_iter()
-            .filter_map(|ended| ended.expect("a pipeline catches panics").err())
-            .collect();
+        let mut failures = Vec::new();
+        for jobs in [self.first_jobs, self.jobs] {
+            let tasks =
+                jobs.into_iter().map(|job| AbortOnDropHandle::new(tokio::spawn(job(shutdown.clone()))));
+            failures.extend(
+                join_all(tasks)
+                    .await
+                    .into_iter()
+                    .filter_map(|ended| ended.expect("a pipeline catches panics").err()),
+            );
+        }
         if failures.is_empty() { Ok(()) } else { Err(RunError::Failed(failures)) }
     }
 }

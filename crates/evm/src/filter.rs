@@ -2,7 +2,13 @@
 
 use crate::Log;
 use alloy_primitives::{Address, B256, hex, keccak256};
+use serde_json::{Map, Value, json};
 use std::{collections::BTreeSet, fmt};
+
+/// The most selectors in a filter that comes from outside, and the most values in all of them.
+const MOST_SELECTORS: usize = 1000;
+const MOST_VALUES: usize = 200_000;
+const TOPIC_KEYS: [&str; 4] = ["topic0", "topic1", "topic2", "topic3"];
 
 /// Logs that meet every condition given. An empty set is no condition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -69,6 +75,77 @@ impl LogFilter {
     #[inline]
     pub fn matches(&self, log: &Log<'_>) -> bool {
         self.0.iter().any(|selector| selector.matches(log))
+    }
+
+    /// Its JSON form: a list of objects, each with any of `address` and `topic0` to `topic3`.
+    pub fn to_json(&self) -> String {
+        let object = |selector: &Selector| {
+            let topics = TOPIC_KEYS.iter().zip(&selector.topics).map(|(key, values)| (*key, json!(values)));
+            let lists = [("address", json!(selector.addresses))].into_iter().chain(topics);
+            lists.filter(|(_, list)| list[0].is_string()).collect::<Value>()
+        };
+        self.0.iter().map(object).collect::<Value>().to_string()
+    }
+
+    /// Reads the JSON form. One object may stand for a list of one, and so may one value.
+    pub fn from_json(json: &str) -> Result<Self, String> {
+        let filter: Value =
+            serde_json::from_str(json).map_err(|error| format!("the filter is not JSON: {error}"))?;
+        let objects = one_or_more(&filter, "the filter")?;
+        if objects.len() > MOST_SELECTORS {
+            return Err(format!("a filter may have up to {MOST_SELECTORS} selectors"));
+        }
+        let selector =
+            |object: &Value| Selector::from_json(object.as_object().ok_or("a selector must be an object")?);
+        let selectors: Vec<_> = objects.iter().map(selector).collect::<Result<_, _>>()?;
+        let values = selectors.iter().map(|selector| {
+            selector.addresses.len() + selector.topics.iter().map(BTreeSet::len).sum::<usize>()
+        });
+        if values.sum::<usize>() > MOST_VALUES {
+            return Err(format!("a filter may have up to {MOST_VALUES} addresses and topics in all"));
+        }
+        Ok(Self(selectors))
+    }
+}
+
+/// An empty list is refused: it reads as "none", yet leaving it out means "any".
+fn one_or_more<'a>(value: &'a Value, name: &str) -> Result<&'a [Value], String> {
+    let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    if values.is_empty() {
+        Err(format!("{name} is an empty list. Leave it out to allow anything"))
+    } else {
+        Ok(values)
+    }
+}
+
+impl Selector {
+    fn from_json(object: &Map<String, Value>) -> Result<Self, String> {
+        let mut selector = Self::default();
+        for (key, values) in object.iter().filter(|(_, values)| !values.is_null()) {
+            for value in one_or_more(values, &format!("`{key}`"))? {
+                let text = value
+                    .as_str()
+                    .filter(|text| text.len() < 100)
+                    .ok_or_else(|| format!("`{key}` must be hex strings"))?;
+                match TOPIC_KEYS.iter().position(|topic| topic == key) {
+                    Some(place) => {
+                        let not_a_topic = |_| {
+                            format!(
+                                "`{key}`: `{text}` is not a topic. Write `0x` and 64 hex digits, with an address padded by zeros on the left"
+                            )
+                        };
+                        selector.topics[place].insert(text.trim().parse().map_err(not_a_topic)?)
+                    }
+                    None if key == "address" => selector.addresses.insert(parse_address(text)?),
+                    None => {
+                        return Err(format!(
+                            "a selector has no `{key}`; it has `address` and `topic0` to `topic3`"
+                        ));
+                    }
+                };
+            }
+        }
+        Ok(selector)
     }
 }
 

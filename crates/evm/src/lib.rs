@@ -1,13 +1,17 @@
 //! EVM logs for Counterfoil: what a log is, how to select logs, where to get them, and how to decode them.
 
 mod abi;
+mod catalog;
 mod filter;
 mod log;
+mod recorded;
 mod rpc;
 
 pub use abi::{Event, EventSet, EventTable, Signature, TableDecoder};
+pub use catalog::{KIND, LogCatalog};
 pub use filter::{LogFilter, Selector, parse_address};
 pub use log::Log;
+pub use recorded::read_recorded;
 pub use rpc::{Rpc, RpcOptions};
 
 use alloy_primitives::Address;

@@ -1,5 +1,6 @@
 //! `/health`, `/health/{pipeline}` and `/ready`.
 
+use crate::reply::Refusal;
 use axum::{
     Json, Router,
     extract::{Path, State},
@@ -12,41 +13,45 @@ use serde::Serialize;
 use serde_json::json;
 use std::{collections::BTreeMap, sync::Arc};
 
-type Healths = State<Arc<[Health]>>;
+/// Those of the pipelines, and those of the indexes.
+type Healths = State<Arc<[Vec<Health>; 2]>>;
 
-pub(crate) fn routes(healths: Vec<Health>) -> Router {
+pub(crate) fn routes(pipelines: Vec<Health>, indexes: Vec<Health>) -> Router {
     Router::new()
         .route("/health", get(all))
         .route("/health/{pipeline}", get(one))
         .route("/ready", get(ready))
-        .with_state(healths.into())
+        .with_state(Arc::new([pipelines, indexes]))
 }
 
 fn verdict(good: bool, body: impl Serialize) -> Response {
     (if good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body)).into_response()
 }
 
-fn reports(healths: &[Health]) -> BTreeMap<&str, Report> {
-    healths.iter().map(|health| (health.name(), health.report())).collect()
-}
-
 async fn all(State(healths): Healths) -> Response {
-    let pipelines = reports(&healths);
-    let ok = pipelines.values().all(|report| report.ok);
-    verdict(ok, json!({"ok": ok, "pipelines": pipelines}))
+    let reports = |healths: &Vec<Health>| -> BTreeMap<String, Report> {
+        healths.iter().map(|health| (health.name().to_owned(), health.report())).collect()
+    };
+    let [pipelines, indexes] = healths.each_ref().map(reports);
+    let ok = pipelines.values().chain(indexes.values()).all(|report| report.ok);
+    verdict(ok, json!({"ok": ok, "pipelines": pipelines, "indexes": indexes}))
 }
 
-async fn one(State(healths): Healths, Path(name): Path<String>) -> Response {
-    let Some(report) = healths.iter().find(|health| health.name() == name).map(Health::report) else {
-        let names: Vec<_> = healths.iter().map(Health::name).collect();
-        let body = json!({"error": "no such pipeline", "code": "NOT_FOUND", "pipelines": names});
-        return (StatusCode::NOT_FOUND, Json(body)).into_response();
-    };
-    verdict(report.ok, report)
+async fn one(State(healths): Healths, Path(name): Path<String>) -> Result<Response, Refusal> {
+    let healths = || healths.iter().flatten();
+    let report = healths().find(|health| health.name() == name).map(Health::report).ok_or_else(|| {
+        Refusal::not_found("there is no such pipeline or index")
+            .with("names", healths().map(Health::name).collect::<Vec<_>>())
+    })?;
+    Ok(verdict(report.ok, report))
 }
 
 async fn ready(State(healths): Healths) -> Response {
-    let waiting = reports(&healths).into_iter().filter(|(_, report)| !report.ready);
+    let waiting = healths
+        .iter()
+        .flatten()
+        .map(|health| (health.name(), health.report()))
+        .filter(|(_, report)| !report.ready);
     let waiting: BTreeMap<_, _> = waiting.map(|(name, report)| (name, report.state)).collect();
     verdict(waiting.is_empty(), json!({"ready": waiting.is_empty(), "waiting": waiting}))
 }

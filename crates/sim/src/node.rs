@@ -325,6 +325,10 @@ impl Answerer<'_> {
             .filter_map(|height| self.chain.block(height))
             .filter(|block| !block.logs.is_empty())
         {
+            count += block.logs.iter().filter(|log| is_wanted(log)).count();
+            if count > self.limits.results {
+                return Err((-32005, format!("query returned more than {} results", self.limits.results)));
+            }
             let place = block_fields(&block, self.limits.stamps_logs);
             let is_kept = self.limits.stamps_logs && self.chain.is_stored(block.height);
             let rendered = is_kept.then(|| block.rendered.get_or_init(|| render(&block, &place)));
@@ -335,10 +339,6 @@ impl Answerer<'_> {
                     ),
                     None => write_log(self.out, &place, log),
                 }
-                count += 1;
-            }
-            if count > self.limits.results {
-                return Err((-32005, format!("query returned more than {} results", self.limits.results)));
             }
         }
         close_list(self.out);
@@ -363,6 +363,13 @@ fn render(block: &Block, block_fields: &str) -> Rendered {
     };
     let ends = block.logs.iter().map(end).collect();
     Rendered { json, ends }
+}
+
+/// A block's logs as a JSON list.
+pub(crate) fn logs_json(block: &Block) -> String {
+    let mut json = [b"[", &render(block, &block_fields(block, false)).json[..]].concat();
+    close_list(&mut json);
+    String::from_utf8(json).expect("JSON is text")
 }
 
 /// The fields that all of a block's logs share.

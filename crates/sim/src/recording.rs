@@ -32,6 +32,16 @@ impl Recording {
         Ok(Self { blocks: lines.lines().map(block).collect::<io::Result<_>>()? })
     }
 
+    /// `chain` as the text of a recording.
+    pub fn text(chain: &Chain) -> String {
+        let line = |block: Arc<Block>| {
+            let (number, time) = (format!("{:#x}", block.height), format!("{:#x}", block.timestamp));
+            let header = serde_json::json!({"number": number, "hash": block.hash, "parentHash": block.parent_hash, "timestamp": time, "transactions": []});
+            format!("{{\"block\":{header},\"logs\":{}}}\n", crate::node::logs_json(&block))
+        };
+        chain.blocks().map(line).collect()
+    }
+
     /// The chain after each new tip, in order. A replaced ancestor is recorded after its child, so it is
     /// looked for in the whole file.
     pub fn states(&self) -> Vec<Chain> {

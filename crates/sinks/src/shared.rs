@@ -4,19 +4,10 @@ use counterfoil_core::{
     Checkpoint, Error, OwnedTable, Position, Result, Tally,
     table::{Column, REJECTS_TABLE, Schema},
 };
-use std::{
-    fs::{File, TryLockError},
-    io::{self, ErrorKind},
-    path::Path,
-    time::Duration,
-};
 use url::Url;
 
 /// Each pipeline's checkpoint, in a database.
 pub(crate) const CHECKPOINTS: &str = "_counterfoil_checkpoints";
-
-/// How long a new writer waits for one that was just killed to let go.
-pub(crate) const HANDOVER: Duration = Duration::from_secs(1);
 
 /// A table's columns, each as `name type`, and its primary key.
 #[derive(Debug, Default, PartialEq)]
@@ -190,45 +181,4 @@ pub(crate) fn parse_url(url: &str, example: &str) -> Result<Url> {
 
 pub(crate) fn percent_decoded(text: &str) -> String {
     percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned()
-}
-
-/// Locks `path` for as long as the returned file is open. The system lets go when the process dies.
-pub(crate) async fn lock_writer(path: &Path, pipeline: &str) -> Result<File> {
-    let failed = |error| file_error(path, &error);
-    path.parent().map(std::fs::create_dir_all).transpose().map_err(failed)?;
-    // Another user's lock file can be locked too, but only opened for reading.
-    let file = File::open(path).or_else(|_| File::create(path)).map_err(failed)?;
-    let asked_at = tokio::time::Instant::now();
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) if asked_at.elapsed() > HANDOVER => {
-                return Err(Error::second_writer(pipeline));
-            }
-            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,
-            Err(TryLockError::Error(error)) => return Err(failed(error)),
-        }
-    }
-}
-
-/// A full or failing disk is waited out; a path that cannot be used needs a person.
-pub(crate) fn file_error(path: &Path, error: &io::Error) -> Error {
-    use ErrorKind::{
-        AlreadyExists, IsADirectory, NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem,
-    };
-    let text = format!("cannot use {}: {error}", path.display());
-    match error.kind() {
-        AlreadyExists | IsADirectory | NotADirectory | NotFound | PermissionDenied | ReadOnlyFilesystem => {
-            Error::Refused(format!("{text}. Check the path and its permissions"))
-        }
-        _ => Error::Unavailable(text),
-    }
-}
-
-/// Runs blocking `work` off the runtime's own threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let outcome = tokio::task::spawn_blocking(work).await;
-    outcome.unwrap_or_else(|error| Err(Error::Handler(error.into())))
 }

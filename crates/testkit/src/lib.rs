@@ -13,7 +13,7 @@ pub use anvil::Anvil;
 pub use clickhouse::ClickHouseServer;
 pub use postgres::PostgresServer;
 pub use project::{Finished, Project, Running};
-pub use proxy::{HttpProxy, Passage, TcpProxy};
+pub use proxy::{HttpProxy, Passage, TcpProxy, TlsProxy};
 pub use store::{Kind, Row, Store, transfer_rows};
 pub use tools::{Certificates, free_port, repository, tool};
 

@@ -1,6 +1,6 @@
 //! Faults between the product and a real server.
 
-use crate::http;
+use crate::{Certificates, http};
 use axum::{
     Router,
     body::{Body, Bytes},
@@ -9,6 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use parking_lot::Mutex;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use std::sync::{
     Arc,
     atomic::{AtomicUsize, Ordering::SeqCst},
@@ -174,5 +175,37 @@ async fn relay(
             (answer.status(), answer.headers().clone(), Body::from(answer.bytes().await.unwrap_or_default()))
                 .into_response()
         }
+    }
+}
+
+/// Speaks TLS in front of a server that does not.
+pub struct TlsProxy {
+    /// Its port.
+    pub port: u16,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl TlsProxy {
+    /// Relays to `target_port`.
+    pub async fn start(target_port: u16, certificates: &Certificates) -> Self {
+        let certificate = CertificateDer::from_pem_file(&certificates.certificate).expect("a certificate");
+        let key = PrivateKeyDer::from_pem_file(&certificates.key).expect("a key");
+        #[allow(deprecated, reason = "it picks the same provider as the product's")]
+        let config =
+            rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key);
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.expect("a key that fits")));
+        let (port, listener) = listen().await;
+        let relay = async move {
+            let mut connections = tokio::task::JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                let handshake = client.set_nodelay(true).map(|()| acceptor.accept(client));
+                connections.spawn(async move {
+                    let mut server = TcpStream::connect(("127.0.0.1", target_port)).await?;
+                    server.set_nodelay(true)?;
+                    tokio::io::copy_bidirectional(&mut handshake?.await?, &mut server).await
+                });
+            }
+        };
+        Self { port, _task: AbortOnDropHandle::new(tokio::spawn(relay)) }
     }
 }

@@ -1,4 +1,4 @@
-//! `rewind` and `reset`.
+//! `rewind` and `reset`, of a pipeline or an index.
 
 use crate::{
     Exit,
@@ -8,17 +8,21 @@ use crate::{
 use clap::Args;
 use counterfoil::{
     Checkpoint, Error, Failure,
+    index::Index,
     sinks::{Destination, TableSink, Tables},
 };
 use std::path::Path;
 
 #[derive(Args)]
 pub struct Target {
-    /// The pipeline
+    /// The pipeline, or the chain whose index is meant
     name: String,
     /// Do not ask first
     #[arg(long, short)]
     yes: bool,
+    /// The index is meant, though a pipeline has the same name
+    #[arg(long, conflicts_with = "sink")]
+    index: bool,
     /// The pipeline's sink, if it is not in a config
     #[arg(long)]
     sink: Option<String>,
@@ -27,12 +31,18 @@ pub struct Target {
     schema: Option<String>,
 }
 
-/// A pipeline's sink, and what is stored there.
+enum Store {
+    Sink(Box<dyn TableSink>),
+    Index(Index),
+}
+
+/// What the command is about.
 struct Opened {
     target: Target,
     locator: String,
-    destination: Destination,
-    sink: Box<dyn TableSink>,
+    /// Where the store is, for people.
+    place: String,
+    store: Store,
 }
 
 impl Opened {
@@ -48,19 +58,42 @@ impl Opened {
             }
             None => {
                 let config = Config::load(config_path)?;
-                (config.pipeline(&target.name)?.sink.clone(), Some(config.locator))
+                match config.pipeline(&target.name) {
+                    Ok(pipeline) if !target.index => (pipeline.sink.clone(), Some(config.locator)),
+                    Err(mistake) if !target.index && !config.chains.contains_key(&target.name) => {
+                        return Err(mistake.into());
+                    }
+                    _ => {
+                        let (index, locator) =
+                            (config.index(&target.name)?.1.clone(), config.index_locator(&target.name));
+                        return Ok(Self {
+                            target,
+                            locator,
+                            place: format!("the index in {}", index.folder().display()),
+                            store: Store::Index(index),
+                        });
+                    }
+                }
             }
         };
         let sink = destination.open(Tables::default()).map_err(|error| Exit::Failed(error.to_string()))?;
-        Ok(Self { target, locator: locator.unwrap_or_else(|| sink.profile().locator), destination, sink })
+        Ok(Self {
+            target,
+            locator: locator.unwrap_or_else(|| sink.profile().locator),
+            place: destination.to_string(),
+            store: Store::Sink(sink),
+        })
     }
 
     fn failure(&self, error: Error) -> Failure {
         Failure { pipeline: self.target.name.clone(), locator: self.locator.clone(), error }
     }
 
-    async fn stored(&mut self) -> Result<Option<Checkpoint>, Failure> {
-        self.sink.load(&self.target.name).await.map_err(|error| self.failure(error))
+    async fn stored(&mut self) -> Result<Option<Checkpoint>, Error> {
+        match &mut self.store {
+            Store::Sink(sink) => sink.load(&self.target.name).await,
+            Store::Index(index) => index.stored(),
+        }
     }
 
     fn confirm(&self, question: &str) -> Result<(), Exit> {
@@ -82,13 +115,19 @@ pub async fn rewind(config_path: &Path, target: Target, height: u64) -> Result<(
     let reaches_above = |stored: &Checkpoint| {
         stored.cursor().height().max(stored.trail.finalized().map(|block| block.height)) > Some(height)
     };
-    let Some(stored) = opened.stored().await?.filter(reaches_above) else {
+    let Some(stored) = opened.stored().await.map_err(|error| opened.failure(error))?.filter(reaches_above)
+    else {
         say(format!("{name} holds nothing above block {height}"));
         return Ok(());
     };
-    opened
-        .confirm(&format!("Delete the rows of `{name}` above block {height} from {}?", opened.destination))?;
-    let rewound = opened.sink.rewind(&stored, height).await.map_err(|error| opened.failure(error))?;
+    opened.confirm(&format!("Delete the events of `{name}` above block {height} from {}?", opened.place))?;
+    let rewound = match &mut opened.store {
+        Store::Sink(sink) => sink.rewind(&stored, height).await,
+        Store::Index(index) => {
+            index.rewind(height).await.and_then(|rewound| rewound.ok_or_else(|| Error::stale_writer(&name)))
+        }
+    };
+    let rewound = rewound.map_err(|error| opened.failure(error))?;
     let undone = stored.trail.tally().events.saturating_sub(rewound.trail.tally().events);
     let receipt = rewound.receipt().map_or("none".into(), |receipt| receipt.to_string());
     say(format!("{name}: undid {undone} events. The checkpoint is now {receipt}"));
@@ -98,17 +137,33 @@ pub async fn rewind(config_path: &Path, target: Target, height: u64) -> Result<(
 pub async fn reset(config_path: &Path, target: Target) -> Result<(), Exit> {
     let mut opened = Opened::new(config_path, target)?;
     let name = opened.target.name.clone();
-    let Some(stored) = opened.stored().await? else {
-        say(format!("{name} has nothing stored in {}", opened.destination));
-        return Ok(());
+    let stored = match opened.stored().await {
+        Ok(None) => {
+            say(format!("{name} has nothing stored in {}", opened.place));
+            return Ok(());
+        }
+        // A reset is the last cure for a damaged index.
+        Err(Error::Damaged(_)) if matches!(opened.store, Store::Index(_)) => None,
+        stored => stored.map_err(|error| opened.failure(error))?,
     };
-    let tables: Vec<_> = stored.question.tables.iter().map(|table| table.name.as_str()).collect();
-    let (tables, events) = (tables.join(", "), stored.trail.tally().events);
-    opened.confirm(&format!(
-        "Drop the tables of `{name}` ({tables}) and their {events} events from {}?",
-        opened.destination
-    ))?;
-    opened.sink.reset(&stored).await.map_err(|error| opened.failure(error))?;
-    say(format!("{name}: dropped {tables}. The next run starts over"));
+    let tables: Vec<_> =
+        stored.iter().flat_map(|stored| &stored.question.tables).map(|table| table.name.as_str()).collect();
+    let what = if tables.is_empty() {
+        opened.place.clone()
+    } else {
+        format!("{} from {}", tables.join(", "), opened.place)
+    };
+    let events = stored
+        .as_ref()
+        .map(|stored| format!(", with {} events", stored.trail.tally().events))
+        .unwrap_or_default();
+    opened.confirm(&format!("Drop {what}{events}?"))?;
+    let dropped = match (&mut opened.store, &stored) {
+        (Store::Sink(sink), Some(stored)) => sink.reset(stored).await,
+        (Store::Sink(_), None) => Ok(()),
+        (Store::Index(index), _) => index.reset().await,
+    };
+    dropped.map_err(|error| opened.failure(error))?;
+    say(format!("{name}: dropped {what}. The next run starts over"));
     Ok(())
 }

@@ -31,7 +31,7 @@ pub async fn run(options: Options) -> Result<(), Exit> {
     let directory = tempfile::Builder::new().prefix("counterfoil-demo-").tempdir().map_err(failed)?;
     let (path, text) = (directory.path().join("counterfoil.toml"), config_text(node.url(), options.listen));
     std::fs::write(&path, &text).map_err(failed)?;
-    let runner = run::runner(&Config::load(&path)?, false)?;
+    let config = Config::load(&path)?;
 
     let address = options.listen.map_or("127.0.0.1:3800".into(), |address| address.to_string());
     say(format!(
@@ -39,13 +39,14 @@ pub async fn run(options: Options) -> Result<(), Exit> {
          Counterfoil follows it with this config:\n\n{text}\n\
          Try, in another terminal:\n\n  \
          curl http://{address}/health/market\n  \
+         curl 'http://{address}/v1/index/logs?address={MARKET:#x}&limit=2'\n  \
          sqlite3 {} 'SELECT * FROM transfers ORDER BY block_number DESC LIMIT 3'\n\n\
          Ctrl-C stops the demo and removes its files.\n",
         directory.path().join("demo.db").display(),
     ));
     let time_limit = tokio::time::sleep(options.seconds.map_or(Duration::MAX, Duration::from_secs));
     tokio::select! {
-        ended = runner.run() => Ok(ended?),
+        ended = run::run(&config, false) => ended,
         () = keep_mining(&node, &content) => Ok(()),
         () = time_limit => Ok(()),
     }
@@ -57,6 +58,7 @@ fn config_text(rpc: &str, listen: Option<SocketAddr>) -> String {
         r#"{listen}[chains.demo]
 kind = "evm"
 rpc = "{rpc}"
+index = "index"
 
 [pipelines.token]
 chain = "demo"

@@ -3,6 +3,7 @@
 mod admin;
 mod config;
 mod demo;
+mod import;
 mod run;
 mod status;
 
@@ -43,7 +44,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Undo a pipeline's rows above a height
+    /// Undo a pipeline or an index above a height
     Rewind {
         #[command(flatten)]
         target: admin::Target,
@@ -51,8 +52,15 @@ enum Command {
         #[arg(long, value_name = "HEIGHT", value_parser = config::parse_height)]
         to: u64,
     },
-    /// Drop a pipeline's tables and its receipt
+    /// Drop a pipeline's tables and its receipt, or an index
     Reset(admin::Target),
+    /// Load recorded blocks into a chain's index
+    Import {
+        /// The chain
+        chain: String,
+        /// A file with a block on each line, gzipped or plain
+        file: PathBuf,
+    },
 }
 
 /// One table with no config file. The table and its pipeline are named for the event.
@@ -124,11 +132,12 @@ async fn execute(cli: Cli) -> Result<(), Exit> {
             } else {
                 Config::load(&cli.config)?
             };
-            Ok(run::runner(&config, once)?.run().await?)
+            run::run(&config, once).await
         }
         Command::Demo(options) => demo::run(options).await,
         Command::Status { json } => status::show(&Config::load(&cli.config)?, json).await,
         Command::Rewind { target, to } => admin::rewind(&cli.config, target, to).await,
+        Command::Import { chain, file } => import::run(&Config::load(&cli.config)?, &chain, &file).await,
         Command::Reset(target) => admin::reset(&cli.config, target).await,
     }
 }

@@ -2,10 +2,10 @@
 
 use crate::{
     Exit,
-    config::{Config, PipelineConfig},
+    config::{ChainConfig, Config, PipelineConfig},
     run, say,
 };
-use counterfoil::{Checkpoint, Error, Failure, Source};
+use counterfoil::{Checkpoint, Error, Failure, Head, Network, Question, Source};
 use futures::future::join_all;
 use serde::Serialize;
 use std::{collections::BTreeMap, time::Duration};
@@ -14,11 +14,13 @@ use tokio::time::timeout;
 const SOURCE_PATIENCE: Duration = Duration::from_secs(3);
 const SINK_PATIENCE: Duration = Duration::from_secs(15);
 
+/// Of a pipeline or an index.
 #[derive(Default, Serialize)]
-struct PipelineStatus {
+struct Status {
     chain: String,
     sink: String,
     checkpoint: Option<String>,
+    start_height: u64,
     last_delivered_height: Option<u64>,
     /// As stored. A running pipeline has verified more, and tells it in health.
     scanned_height: Option<u64>,
@@ -39,78 +41,135 @@ struct TableStatus {
     reason: Option<String>,
 }
 
+type Seen = Option<(Network, Head)>;
+
 pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
-    let statuses =
-        config.pipelines.iter().map(|spec| async { (spec.name.as_str(), status(config, spec).await) });
-    let pipelines: BTreeMap<_, _> = join_all(statuses).await.into_iter().collect();
+    let (mut indexes, mut seen) = (BTreeMap::new(), BTreeMap::new());
+    for ((name, chain), of_origin) in
+        config.chains.iter().zip(join_all(config.chains.values().map(look_at_origin)).await)
+    {
+        seen.insert(name, of_origin.clone());
+        let Some(index) = &chain.index else { continue };
+        let stored = index.stored();
+        if let Ok(Some(stored)) = &stored {
+            let head = Head {
+                tip_height: stored.cursor().height().unwrap_or(0),
+                finalized: stored.trail.finalized(),
+            };
+            seen.insert(name, Some((stored.network.clone(), head)));
+        }
+        let status = Status::new(&index.question(chain.first_height()), stored, &of_origin, |error| {
+            config.index_failure(name, error)
+        });
+        indexes.insert(
+            name,
+            Status { chain: name.clone(), sink: format!("index:{}", index.folder().display()), ..status },
+        );
+    }
+    let of_pipeline = async |spec: &PipelineConfig| {
+        let asked = run::pipeline(config, spec)?.question();
+        let stored = timeout(SINK_PATIENCE, run::sink(config, spec)?.load(&spec.name)).await;
+        let stored = stored.unwrap_or_else(|_| Err(Error::Unavailable("the sink does not answer".into())));
+        let status =
+            Status::new(&asked, stored, &seen[&spec.chain], |error| config.failure(&spec.name, error));
+        Ok((spec.name.clone(), Status { chain: spec.chain.clone(), sink: spec.sink.to_string(), ..status }))
+    };
+    let pipelines: BTreeMap<_, _> = join_all(config.pipelines.iter().map(of_pipeline))
+        .await
+        .into_iter()
+        .collect::<Result<_, Failure>>()?;
+
+    let all = || indexes.iter().map(|(name, status)| (*name, status)).chain(&pipelines);
     if json {
-        say(format_args!("{:#}", serde_json::json!({"pipelines": pipelines})));
+        say(format_args!("{:#}", serde_json::json!({"pipelines": pipelines, "indexes": indexes})));
     } else {
-        pipelines.iter().for_each(|(name, status)| print(name, status));
+        all().for_each(|(name, status)| status.print(name));
     }
-    if pipelines.values().any(|status| status.error.is_some()) { Err(Exit::Reported) } else { Ok(()) }
+    if all().any(|(_, status)| status.error.is_some()) { Err(Exit::Reported) } else { Ok(()) }
 }
 
-async fn status(config: &Config, spec: &PipelineConfig) -> PipelineStatus {
-    let mut status =
-        PipelineStatus { chain: spec.chain.clone(), sink: spec.sink.to_string(), ..Default::default() };
-    if let Err(failure) = fill(&mut status, config, spec).await {
-        status.error = Some(failure.to_string());
-    }
-    status
+async fn look_at_origin(chain: &ChainConfig) -> Seen {
+    let source = run::origin_logs(chain, chain.catalog.filter(), false)?;
+    timeout(SOURCE_PATIENCE, async { source.network().await.ok().zip(source.head().await.ok()) })
+        .await
+        .ok()?
 }
 
-async fn fill(status: &mut PipelineStatus, config: &Config, spec: &PipelineConfig) -> Result<(), Failure> {
-    let (source, asked) = (run::source(config, spec), run::pipeline(config, spec)?.question());
-    let seen =
-        timeout(SOURCE_PATIENCE, async { Ok::<_, Error>((source.network().await?, source.head().await?)) });
-    let (network, head) = seen.await.ok().and_then(Result::ok).unzip();
-    status.tip_height = head.map(|head| head.tip_height);
-    let stored = timeout(SINK_PATIENCE, run::sink(config, spec)?.load(&spec.name)).await;
-    let stored = stored.unwrap_or_else(|_| Err(Error::Unavailable("the sink does not answer".into())));
-    let stored: Option<Checkpoint> = stored.map_err(|error| config.failure(&spec.name, error))?;
-
-    let action = if stored.is_some() { "resume" } else { "backfill" };
-    status.tables =
-        asked.tables.iter().map(|table| (table.name.clone(), TableStatus { action, reason: None })).collect();
-    status.finalized_height = head.and_then(|head| head.finalized_height());
-    let Some(stored) = stored else { return Ok(()) };
-    let tally = stored.trail.tally();
-    status.checkpoint = tally.last.map(|receipt| receipt.to_string());
-    status.last_delivered_height = tally.last.map(|receipt| receipt.height);
-    status.scanned_height = stored.cursor().height();
-    status.finalized_height = status.finalized_height.max(stored.trail.finalized().map(|block| block.height));
-    (status.events, status.rejects) = (tally.events, tally.rejects);
-
-    let mut changes = stored.question.changes(&asked);
-    if let Some(Err(error)) = network.map(|network| stored.network.expect(&network)) {
-        changes = status.tables.keys().map(|table| (table.clone(), error.to_string())).collect();
+impl Status {
+    fn new(
+        asked: &Question,
+        stored: Result<Option<Checkpoint>, Error>,
+        seen: &Seen,
+        failure: impl Fn(Error) -> Failure,
+    ) -> Self {
+        let (network, head) = seen.clone().unzip();
+        let of_source = Self {
+            start_height: asked.start_height,
+            tip_height: head.map(|head| head.tip_height),
+            finalized_height: head.and_then(|head| head.finalized_height()),
+            ..Self::default()
+        };
+        let all_tables = |action| {
+            asked.selections.keys().map(|name| (name.clone(), TableStatus { action, reason: None })).collect()
+        };
+        let stored = match stored {
+            Err(error) => return Self { error: Some(failure(error).to_string()), ..of_source },
+            Ok(None) => return Self { tables: all_tables("backfill"), ..of_source },
+            Ok(Some(stored)) => stored,
+        };
+        let (mut tables, mut changes): (BTreeMap<_, _>, _) =
+            (all_tables("resume"), stored.question.changes(asked));
+        if let Some(Err(error)) = network.map(|network| stored.network.expect(&network)) {
+            changes = tables.keys().map(|table| (table.clone(), error.to_string())).collect();
+        }
+        for (table, change) in changes {
+            tables.insert(
+                table,
+                TableStatus {
+                    action: "refuse",
+                    reason: Some(failure(Error::NeedsReset(change)).to_string()),
+                },
+            );
+        }
+        let tally = stored.trail.tally();
+        Self {
+            checkpoint: tally.last.map(|receipt| receipt.to_string()),
+            last_delivered_height: tally.last.map(|receipt| receipt.height),
+            scanned_height: stored.cursor().height(),
+            finalized_height: of_source
+                .finalized_height
+                .max(stored.trail.finalized().map(|block| block.height)),
+            events: tally.events,
+            rejects: tally.rejects,
+            tables,
+            ..of_source
+        }
     }
-    for (table, change) in changes {
-        let reason = config.failure(&spec.name, Error::NeedsReset(change)).to_string();
-        status.tables.insert(table, TableStatus { action: "refuse", reason: Some(reason) });
-    }
-    Ok(())
-}
 
-fn print(name: &str, status: &PipelineStatus) {
-    let shown = |height: Option<u64>| height.map_or("unknown".into(), |height| height.to_string());
-    say(format!("{name}: {} -> {}", status.chain, status.sink));
-    if let Some(error) = &status.error {
-        return say(format!("  error       {error}"));
-    }
-    let checkpoint = status.checkpoint.as_deref().unwrap_or("none");
-    say(format!("  checkpoint  {checkpoint} ({} events, {} rejects)", status.events, status.rejects));
-    let scanned = status.scanned_height.map_or("nothing".into(), |height| height.to_string());
-    say(format!(
-        "  heights     scanned {scanned}, finalized {}, tip {}",
-        shown(status.finalized_height),
-        shown(status.tip_height)
-    ));
-    for (table, TableStatus { action, reason }) in &status.tables {
+    fn print(&self, name: &str) {
+        let shown = |height: Option<u64>, otherwise: &str| {
+            height.map_or(otherwise.into(), |height| height.to_string())
+        };
+        say(format!("{name}: {} -> {}", self.chain, self.sink));
+        if let Some(error) = &self.error {
+            return say(format!("  error       {error}"));
+        }
+        let checkpoint = self.checkpoint.as_deref().unwrap_or("none");
+        say(format!("  checkpoint  {checkpoint} ({} events, {} rejects)", self.events, self.rejects));
+        let (scanned, finalized, tip) = (
+            shown(self.scanned_height, "nothing"),
+            shown(self.finalized_height, "unknown"),
+            shown(self.tip_height, "unknown"),
+        );
         say(format!(
-            "  table       {table}: {action}{}",
-            reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default()
+            "  heights     start {}, scanned {scanned}, finalized {finalized}, tip {tip}",
+            self.start_height
         ));
+        for (table, TableStatus { action, reason }) in &self.tables {
+            say(format!(
+                "  next run    {table}: {action}{}",
+                reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default()
+            ));
+        }
     }
 }

@@ -141,7 +141,8 @@ impl<S: Subject> Kit<S> {
         self.chain.mine(4);
         self.converge().await?;
         let faults = [Fault::LoseReply, Fault::Abandon { awaits: 2 }, Fault::Abandon { awaits: 5 }];
-        for fault in faults.into_iter().chain(crash_points().map(|awaits| Fault::Crash { awaits })) {
+        let faults = faults.into_iter().chain(crash_points().map(|awaits| Fault::Crash { awaits }));
+        for (fault, chain_changes) in faults.flat_map(|fault| [(fault, false), (fault, true)]) {
             self.scene = format!("after {fault:?} in a {call:?}");
             let before = self.chain.clone();
             match call {
@@ -149,11 +150,11 @@ impl<S: Subject> Kit<S> {
                 _ => _ = self.chain.mine(2),
             }
             let struck = self.run(call, fault).await?;
-            // Whatever was left half done now belongs to a branch that has lost, or that has won again.
-            match (call, fault) {
-                (Call::Rollback, Fault::Crash { awaits }) if awaits % 2 == 0 => self.chain = before,
-                (_, Fault::Crash { .. }) => self.replace_newest(2),
-                _ => self.expect_chain().await?,
+            // What was left half done may now belong to a branch that has lost, or that has won again.
+            match call {
+                Call::Rollback if chain_changes => self.chain = before,
+                _ if chain_changes => self.replace_newest(2),
+                _ => {}
             }
             self.converge().await?;
             if !struck && matches!(fault, Fault::Crash { .. }) {

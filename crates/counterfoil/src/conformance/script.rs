@@ -102,9 +102,9 @@ impl Script {
         ScriptSource { chain: self.clone(), batch: S::batch, cursor: Cursor::starting_at(0) }
     }
 
-    fn page_of<B>(&self, batch: fn(Vec<Probe>) -> B, first_height: u64, end_height: u64) -> Page<B> {
+    fn page_of<B: Batch>(&self, batch: fn(Vec<Probe>) -> B, first_height: u64, end_height: u64) -> Page<B> {
         let blocks = (first_height..end_height).map_while(|height| self.block(height)).collect();
-        Page { batch: batch(self.probes(first_height, end_height)), blocks, head: self.head() }
+        Page::new(batch(self.probes(first_height, end_height)), blocks, self.head())
     }
 
     fn block(&self, height: u64) -> Option<BlockRef> {
@@ -168,7 +168,7 @@ impl<B: Batch> Reader for ScriptSource<B> {
             return Err(Error::Unanchored);
         }
         let page = self.chain.page_of(self.batch, self.cursor.next_height, u64::MAX);
-        self.cursor = page.blocks.last().map_or(self.cursor, |last| Cursor::after(*last));
+        self.cursor = page.end().unwrap_or(self.cursor);
         Ok(page)
     }
 }

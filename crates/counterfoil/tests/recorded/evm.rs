@@ -7,7 +7,7 @@ use counterfoil::{
     primitives::{U256, hex},
 };
 use counterfoil_sim::{Node, Recording, TRANSFER_SIGNATURE};
-use counterfoil_testkit::{Kind, Project, Row, Store, eventually};
+use counterfoil_testkit::{Kind, Project, Row, Store, eventually, get_json};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -160,5 +160,79 @@ async fn recorded_forks_replay_to_every_canonical_log() {
             )
         };
         assert_eq!((held, forks), (canonical_logs(file).iter().map(shown).collect(), 1), "{file}");
+    }
+}
+
+/// Every row of a JSON list route, page by page.
+pub async fn all_pages(url: &str, key: &str) -> Vec<Value> {
+    let (mut rows, mut cursor) = (Vec::new(), String::new());
+    loop {
+        let mut page = eventually(async || get_json(&format!("{url}&limit=1000{cursor}")).await).await.1;
+        rows.append(page[key].take().as_array_mut().unwrap_or_else(|| panic!("{page}")));
+        let Some(next) = page["next_cursor"].as_str() else { return rows };
+        cursor = format!("&cursor={next}");
+    }
+}
+
+#[tokio::test]
+async fn every_run_of_recorded_blocks_imports_to_its_canonical_logs() {
+    let runs = [
+        "ethereum-10785096-10785102",
+        "ethereum-17173049-17173050-rebuilt",
+        "polygon-13522111-13522169",
+        "arbitrum-singles",
+        "base-goerli-1041847",
+    ];
+    for file in runs.map(|run| format!("evm/{run}.jsonl.gz")).into_iter().chain(FORKED.map(String::from)) {
+        let project = project();
+        project.configure("[chains.main]\nkind = \"evm\"\nindex = \"index\"\n");
+        project.succeed(&format!("import main {}", data(&file).display())).await;
+        let _running = project.spawn("run");
+        let rows = all_pages(&project.url("/v1/index/logs?"), "logs").await;
+        let served = |row: &Value| {
+            json!([
+                row["block_height"],
+                row["block_hash"],
+                row["log_index"],
+                row["address"],
+                row["topics"],
+                row["data"],
+                row["transaction_hash"]
+            ])
+        };
+        let recorded = |log: &Value| {
+            let [height, index] = ["blockNumber", "logIndex"].map(|name| number(&log[name]).to::<u64>());
+            json!([
+                height,
+                log["blockHash"],
+                index,
+                log["address"],
+                log["topics"],
+                log["data"],
+                log["transactionHash"]
+            ])
+        };
+        assert_eq!(
+            rows.iter().map(served).collect::<Vec<_>>(),
+            canonical_logs(&file).iter().map(recorded).collect::<Vec<_>>(),
+            "{file}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_recording_with_gaps_or_no_logs_is_refused() {
+    let project = project();
+    project.configure("[chains.main]\nkind = \"evm\"\nindex = \"index\"\n");
+    for (file, cause) in [
+        ("evm/ethereum-singles.jsonl.gz", "has a gap"),
+        (
+            "evm/partial/ethereum-22431080-22431090-blocks-only.jsonl.gz",
+            "no events recorded for block 22431090",
+        ),
+        ("evm/partial/ethereum-receipts-only.jsonl.gz", "line 1"),
+    ] {
+        project.run(&format!("import main {}", data(file).display())).await.expect(1, &[cause]);
+        assert!(!project.path("index").exists());
     }
 }

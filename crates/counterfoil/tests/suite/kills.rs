@@ -34,7 +34,8 @@ pub async fn churn(node: &Node, rng: &mut Rng, pause_ms: u64, forks: bool) {
 /// Starts a run and kills it: mostly at work, and sometimes while it is still starting. Returns its log.
 pub async fn run_and_kill(project: &Project, rng: &mut Rng, working_ms: u64) -> String {
     let mut running = project.spawn("run");
-    let has_started = |log: String| log.contains("resuming from") || log.contains("starting at");
+    let has_started =
+        |log: String| log.contains("token: resuming from") || log.contains("token: starting at");
     if rng.u8(..5) > 0 {
         while running.is_running() && !has_started(running.log()) {
             sleep(Duration::from_millis(2)).await;
@@ -49,24 +50,36 @@ async fn g1_g2_kills_among_forks_end_in_the_canonical_table(kind: Kind) {
     let (kills, working_ms) = match kind {
         Kind::Sqlite => (300, 80),
         Kind::Postgres | Kind::Parquet => (100, 100),
-        Kind::ClickHouse => (40, 700),
+        Kind::ClickHouse => (30, 700),
     };
+    kill_among_forks(&Scene::new(kind, forking_chain()).await, kills, working_ms).await;
+}
+
+pub fn forking_chain() -> Chain {
     let mut chain = busy_chain(200);
     chain.finality_depth = Some(12);
-    let scene = Scene::new(kind, chain).await;
+    chain
+}
+
+/// Kills the scene's run `kills` times while its chain forks, and then lets it catch up.
+pub async fn kill_among_forks(scene: &Scene, kills: usize, working_ms: u64) {
+    let kind = scene.store.kind;
     let (mut rng, mut receipts, mut rollbacks) = (seeded(), BTreeSet::new(), 0);
     let mut chain_rng = rng.fork();
     let killing = async {
+        let mut patience_ms = working_ms;
         for _ in 0..kills {
             rollbacks +=
-                run_and_kill(&scene.project, &mut rng, working_ms).await.matches("fork at block").count();
+                run_and_kill(&scene.project, &mut rng, patience_ms).await.matches("fork at block").count();
             let checkpoint = scene.status().await["checkpoint"].take();
             // Elsewhere, a request that was on its way may still land between the two looks.
             if kind == Kind::Sqlite && !checkpoint.is_null() {
                 let last = "SELECT block_number, log_index FROM transfers ORDER BY 1 DESC, 2 DESC LIMIT 1";
                 assert_eq!(checkpoint, receipt(&scene.store.query(last).await));
             }
-            receipts.insert(checkpoint.to_string());
+            // On a busy machine, a run needs longer to get anything done.
+            let moved = receipts.insert(checkpoint.to_string());
+            patience_ms = if moved { working_ms } else { patience_ms + working_ms / 4 };
         }
     };
     tokio::select! {

@@ -24,6 +24,7 @@ mod decoding;
 mod forks;
 mod handlers;
 mod health;
+mod index;
 mod kills;
 mod postgres;
 mod providers;

@@ -1,7 +1,8 @@
 //! JSON-RPC over HTTP: one call or a batch, with limits on time and size.
 
 use super::fault::{Fault, Kind};
-use counterfoil_core::{Error, Result, causes};
+use counterfoil_core::Result;
+use counterfoil_net::{Method, Remote, Trouble, fetch};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
@@ -10,7 +11,6 @@ use std::{
     time::Duration,
 };
 use tokio::sync::Semaphore;
-use url::Url;
 
 /// The most that is read of an answer which could have been asked for in parts.
 pub(super) const DIVISIBLE_ANSWER_BYTES: usize = 24 << 20;
@@ -21,11 +21,7 @@ const CONCURRENT_REQUESTS: usize = 16;
 const FIRST_BATCH_CALLS: usize = 100;
 
 pub(super) struct Client {
-    http: reqwest::Client,
-    url: Url,
-    /// The host alone: a URL's other parts may hold a key.
-    pub host: String,
-    secrets: Vec<String>,
+    remote: Remote,
     slots: Semaphore,
     next_id: AtomicU64,
     batch_calls: AtomicUsize,
@@ -48,27 +44,8 @@ struct Reply<T> {
 
 impl Client {
     pub fn new(url: &str, timeout: Duration) -> Result<Self> {
-        let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url =
-            url.ok_or_else(|| Error::Refused("the RPC URL must start with http:// or https://".into()))?;
-        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        let parts = url.path().split('/').chain(url.query().unwrap_or_default().split(['&', '=']));
-        let secrets = parts.filter(|part| part.len() >= 6).chain(url.password()).map(str::to_owned).collect();
-        // Another part of the program may have chosen a provider already, which is as good.
-        #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes to the build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut http = reqwest::Client::builder().timeout(timeout).connect_timeout(Duration::from_secs(10));
-        if url.scheme() == "http" {
-            // Loading the system's certificates costs more than the rest of a start.
-            http = http.tls_certs_only([]);
-        }
         Ok(Self {
-            http: http
-                .build()
-                .map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", causes(&error))))?,
-            host: format!("{}{port}", url.host_str().unwrap_or_default()),
-            url,
-            secrets,
+            remote: Remote::new("node", url, timeout)?,
             slots: Semaphore::new(CONCURRENT_REQUESTS),
             next_id: 1.into(),
             batch_calls: FIRST_BATCH_CALLS.into(),
@@ -120,29 +97,24 @@ impl Client {
         };
         let _slot = self.slots.acquire().await;
         let request = self
-            .http
-            .post(self.url.clone())
+            .remote
+            .request(Method::POST, "", None)
             .header("content-type", "application/json")
             .body(request.to_string());
-        let mut response = request.send().await.map_err(|error| self.transport_fault(error))?;
-        let retry_after =
-            response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
-        let announced_bytes = response.content_length().unwrap_or(0) as usize;
-        let too_large = || {
-            self.fault(Kind::TooManyResults, &format!("sent an answer larger than {} MiB", most_bytes >> 20))
-        };
-        if announced_bytes > most_bytes {
-            return Err(too_large());
-        }
-        let mut body = Vec::with_capacity(announced_bytes);
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.transport_fault(error))? {
-            if body.len() + chunk.len() > most_bytes {
-                return Err(too_large());
-            }
-            body.extend_from_slice(&chunk);
-        }
-        let (status, retry_after) = (response.status().as_u16(), retry_after.map(Duration::from_secs));
-        Ok(Answer { first_id, status, retry_after, body })
+        let answer = fetch(request, most_bytes).await.map_err(|trouble| {
+            let kind = match trouble {
+                Trouble::TooLarge(_) => Kind::TooManyResults,
+                _ if trouble.is_slow_answer() => Kind::TimedOut,
+                _ => Kind::Broken,
+            };
+            self.fault(kind, &trouble.to_string())
+        })?;
+        Ok(Answer {
+            first_id,
+            status: answer.status.as_u16(),
+            retry_after: answer.retry_after,
+            body: answer.body,
+        })
     }
 
     /// The result in the answer to a single call.
@@ -222,15 +194,7 @@ impl Client {
         self.fault(kind, &format!("{status}said: {message}"))
     }
 
-    fn transport_fault(&self, error: reqwest::Error) -> Fault {
-        let kind = if error.is_timeout() && !error.is_connect() { Kind::TimedOut } else { Kind::Broken };
-        self.fault(kind, &format!("did not answer: {}", causes(&error.without_url())))
-    }
-
-    /// A fault whose text is one short line, with no part of the URL but its host.
     pub fn fault(&self, kind: Kind, what: &str) -> Fault {
-        let what = self.secrets.iter().fold(what.to_owned(), |text, secret| text.replace(secret, "***"));
-        let what: String = what.chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect();
-        Fault { kind, text: format!("the node at {} {}", self.host, what.trim_end()) }
+        Fault { kind, text: self.remote.describe(what) }
     }
 }

@@ -30,6 +30,8 @@ const MOST_LINKED_BLOCKS_PER_PAGE: usize = 64;
 pub(super) struct Fetched {
     pub parent_hash: BlockHash,
     pub page: Page<Records>,
+    /// The window that suits the blocks after it.
+    pub window: Window,
 }
 
 pub(super) struct Fetcher {
@@ -37,7 +39,8 @@ pub(super) struct Fetcher {
     pub filter: LogFilter,
     /// `eth_getLogs` filters that together cover `filter`.
     queries: Vec<Map<String, Value>>,
-    window: Mutex<Window>,
+    /// Where the last reader left off, so that the next need not learn it again.
+    pub window: Mutex<Window>,
 }
 
 impl Fetcher {
@@ -52,14 +55,19 @@ impl Fetcher {
 
     /// A page from `first` towards `last`, asked for by range. It may end early.
     pub async fn range(&self, first: u64, last: u64, view: View) -> Result<Fetched> {
+        // A copy, because what a dense stretch teaches does not hold for the ranges beside it.
+        let mut window = *self.window.lock();
         // If the last block is the same before and after, no fork came between the calls.
         let unfinalized = view.head().finalized_height() < Some(last);
         let before = if unfinalized { self.node.headers(&[last]).await?.pop() } else { None };
         let (mut records, mut next) = (Records::default(), first);
-        while next <= last && records.size_bytes() < PAGE_BYTES {
-            let (logs, end) = self.some_logs(next, last).await?;
+        for _ in 0..CALLS_PER_PAGE {
+            let (logs, end) = self.some_logs(next, last, &mut window).await?;
             records.append(logs);
             next = end + 1;
+            if next > last || records.size_bytes() >= PAGE_BYTES {
+                break;
+            }
         }
         let end = next - 1;
         let untimed =
@@ -82,27 +90,29 @@ impl Fetcher {
         let blocks =
             blocks.filter(|block| Some(block.height) > finalized_height || block.height == end).collect();
         let parent_hash = headers[0].parent_hash.unwrap_or_default();
-        Ok(Fetched { parent_hash, page: Page { batch: records, blocks, head: view.head() } })
+        Ok(Fetched { parent_hash, page: Page::new(records, blocks, view.head()), window })
     }
 
     /// The logs from `first` to some height up to `last`, and that height. Each retry asks for less.
-    async fn some_logs(&self, first: u64, last: u64) -> Result<(Records, u64)> {
+    async fn some_logs(&self, first: u64, last: u64, window: &mut Window) -> Result<(Records, u64)> {
         let mut most_blocks = last - first + 1;
         loop {
-            let blocks = most_blocks.min(self.window.lock().blocks).min(self.node.limits.lock().span_blocks);
+            let blocks = most_blocks.min(window.blocks).min(self.node.limits.lock().span_blocks);
             let end = first + blocks - 1;
-            let fault =
-                match self.logs(&[json!({"fromBlock": hex(first), "toBlock": hex(end)})], blocks).await {
-                    Ok(logs) => {
-                        self.node.limits.lock().answered(blocks);
-                        if logs.blocks().any(|block| !(first..=end).contains(&block.header.height)) {
-                            let cause = format!("sent logs from outside blocks {first} to {end}");
-                            return Err(self.node.client.fault(Kind::Broken, &cause).into());
-                        }
-                        return Ok((logs, end));
+            let fault = match self
+                .logs(&[json!({"fromBlock": hex(first), "toBlock": hex(end)})], blocks, window)
+                .await
+            {
+                Ok(logs) => {
+                    self.node.limits.lock().answered(blocks);
+                    if logs.blocks().any(|block| !(first..=end).contains(&block.header.height)) {
+                        let cause = format!("sent logs from outside blocks {first} to {end}");
+                        return Err(self.node.client.fault(Kind::Broken, &cause).into());
                     }
-                    Err(fault) => fault,
-                };
+                    return Ok((logs, end));
+                }
+                Err(fault) => fault,
+            };
             if blocks == 1 && fault.may_be_size() {
                 return Ok((self.logs_from_receipts(hex(first), fault).await?, first));
             }
@@ -110,10 +120,11 @@ impl Fetcher {
                 return Err(fault.into());
             }
             if !self.node.limits.lock().refused(first, end, &fault) {
-                self.window.lock().refused(blocks);
+                window.refused(blocks);
             }
             // A time-out took long enough that health should hear of it.
             if fault.kind == Kind::TimedOut {
+                *self.window.lock() = *window;
                 return Err(fault.into());
             }
             most_blocks = blocks - 1;
@@ -122,12 +133,12 @@ impl Fetcher {
 
     /// A page of the first blocks of `branch`, each asked for by hash, so that no fork can mix in.
     pub async fn linked(&self, branch: &[Header], view: View) -> Result<Fetched> {
-        let mut most_blocks = branch.len().min(MOST_LINKED_BLOCKS_PER_PAGE);
+        let mut window = *self.window.lock();
+        let mut most_blocks = branch.len().min(MOST_LINKED_BLOCKS_PER_PAGE).min(window.blocks as usize);
         let (headers, logs) = loop {
-            let window_blocks = self.window.lock().blocks as usize;
-            let headers = &branch[..most_blocks.min(window_blocks).min(self.node.client.batch_calls())];
+            let headers = &branch[..most_blocks.min(self.node.client.batch_calls())];
             let scopes: Vec<_> = headers.iter().map(|header| json!({"blockHash": header.hash})).collect();
-            match self.logs(&scopes, headers.len() as u64).await {
+            match self.logs(&scopes, headers.len() as u64, &mut window).await {
                 Ok(logs) => break (headers, logs),
                 Err(fault) if fault.may_be_size() && headers.len() > 1 => most_blocks = headers.len() / 2,
                 Err(fault) if fault.may_be_size() => {
@@ -150,13 +161,12 @@ impl Fetcher {
                 .fault(Kind::Broken, "sent logs of another block than was asked for")
                 .into());
         }
-        let page =
-            Page { batch: records, blocks: headers.iter().map(Header::id).collect(), head: view.head() };
-        Ok(Fetched { parent_hash: headers[0].parent_hash.unwrap_or_default(), page })
+        let page = Page::new(records, headers.iter().map(Header::id).collect(), view.head());
+        Ok(Fetched { parent_hash: headers[0].parent_hash.unwrap_or_default(), page, window })
     }
 
     /// The logs of every query in every scope, where the scopes cover `blocks` blocks together.
-    async fn logs(&self, scopes: &[Value], blocks: u64) -> Result<Records, Fault> {
+    async fn logs(&self, scopes: &[Value], blocks: u64, window: &mut Window) -> Result<Records, Fault> {
         let client = &self.node.client;
         let most_bytes = if blocks == 1 { SINGLE_BLOCK_ANSWER_BYTES } else { DIVISIBLE_ANSWER_BYTES };
         let mut answers: Vec<Answer> = Vec::new();
@@ -184,7 +194,7 @@ impl Fetcher {
             }
         }
         let bytes = answers.iter().map(|answer| answer.body.len()).sum();
-        self.window.lock().answered(blocks, logs.len(), bytes, &self.node.limits.lock());
+        window.answered(blocks, logs.len(), bytes, &self.node.limits.lock());
         self.select(logs)
     }
 

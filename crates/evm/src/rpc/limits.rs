@@ -81,7 +81,7 @@ impl Limits {
 }
 
 /// How many blocks make a good answer for one filter, going by the last answers.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Window {
     pub blocks: u64,
     /// Calls left in which to grow gently, after a refusal.

@@ -6,7 +6,7 @@ mod fetch;
 mod limits;
 mod node;
 mod reader;
-mod wire;
+pub(crate) mod wire;
 
 use crate::{EvmChain, LogFilter, LogSource};
 use counterfoil_core::{
@@ -65,7 +65,7 @@ impl Source for RpcSource {
     type Batch = Records;
 
     fn selections(&self) -> BTreeMap<String, String> {
-        [("logs".to_owned(), self.0.filter.to_string())].into()
+        [("records".to_owned(), self.0.filter.to_string())].into()
     }
 
     fn walks(&self) -> bool {

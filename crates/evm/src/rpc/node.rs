@@ -75,7 +75,7 @@ impl Node {
         // Whoever asks which chain this is has reason to doubt what was seen before.
         self.poll.lock().await.view.take_if(|view| view.polled_at.elapsed() > Duration::from_millis(20));
         let genesis = self.optional_header(json!("0x0")).await?.filter(|header| header.height == 0);
-        Ok(Network { id: format!("evm:{id}"), genesis: genesis.map(|header| header.hash) })
+        Ok(Network { id: format!("{}:{id}", crate::KIND), genesis: genesis.map(|header| header.hash) })
     }
 
     /// The chain as it was at most one poll interval ago.

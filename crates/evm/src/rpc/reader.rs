@@ -4,7 +4,7 @@ use super::{
     fetch::{Fetched, Fetcher},
     node::{LINKED_BLOCKS, View},
 };
-use counterfoil_core::{Cursor, Error, Page, Reader, Result, Span, async_trait, records::Records};
+use counterfoil_core::{Error, Page, Reader, Result, Span, async_trait, records::Records};
 use std::{collections::VecDeque, sync::Arc};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -48,8 +48,14 @@ impl RpcReader {
     async fn next_range(&mut self, view: View) -> Result<Option<Fetched>> {
         let Some((last, task)) = self.in_flight.pop_front() else { return Ok(None) };
         let fetched = task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
+        *self.fetcher.window.lock() = fetched.window;
         if let Some(end) = fetched.page.blocks.last().filter(|end| end.height < last) {
-            self.in_flight.push_front(self.spawn_range(end.height + 1, last, view));
+            // The plan was too coarse. A long remainder is better planned afresh, to be read side by side.
+            if last - end.height > RANGES_IN_FLIGHT as u64 * self.fetcher.page_blocks() {
+                self.in_flight.clear();
+            } else {
+                self.in_flight.push_front(self.spawn_range(end.height + 1, last, view));
+            }
         }
         Ok(Some(fetched))
     }
@@ -74,7 +80,12 @@ impl Reader for RpcReader {
             Some(fetched) => fetched,
             None if cursor.next_height < limit_exclusive => {
                 let branch = node.branch(view.tip, cursor.next_height).await?;
-                self.fetcher.linked(&branch[..(limit_exclusive - cursor.next_height) as usize], view).await?
+                let fetched = self
+                    .fetcher
+                    .linked(&branch[..(limit_exclusive - cursor.next_height) as usize], view)
+                    .await?;
+                *self.fetcher.window.lock() = fetched.window;
+                fetched
             }
             None => {
                 if let Some(anchor) = cursor.anchor()
@@ -89,8 +100,7 @@ impl Reader for RpcReader {
         if !cursor.admits(fetched.parent_hash) {
             return Err(Error::Unanchored);
         }
-        self.span.after =
-            Cursor::after(*fetched.page.blocks.last().expect("a fetched page has a last block"));
+        self.span.pass(&fetched.page);
         self.pages_read += 1;
         Ok(fetched.page)
     }

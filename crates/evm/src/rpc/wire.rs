@@ -35,7 +35,7 @@ impl<'de, const N: usize> Deserialize<'de> for Fixed<N> {
 
 /// A number below 2^63: hex in a string or, from some nodes, a plain JSON number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Quantity(pub u64);
+pub(crate) struct Quantity(pub u64);
 
 impl<'de> Deserialize<'de> for Quantity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -92,7 +92,7 @@ impl<'de> Visitor<'de> for Topics {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct WireHeader {
+pub(crate) struct WireHeader {
     number: Quantity,
     hash: Fixed<32>,
     parent_hash: Fixed<32>,
@@ -111,14 +111,14 @@ impl From<WireHeader> for Header {
 }
 
 #[derive(Deserialize)]
-pub(super) struct WireReceipt<'a> {
+pub(crate) struct WireReceipt<'a> {
     #[serde(borrow)]
     pub logs: Vec<WireLog<'a>>,
 }
 
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct WireLog<'a> {
+pub(crate) struct WireLog<'a> {
     block_number: Quantity,
     log_index: Quantity,
     transaction_index: Quantity,
@@ -134,7 +134,7 @@ pub(super) struct WireLog<'a> {
 
 /// Why a node's logs cannot be used.
 #[derive(Debug)]
-pub(super) enum Unusable {
+pub(crate) enum Unusable {
     /// They come from two branches.
     Mixed,
     Malformed(String),
@@ -142,7 +142,7 @@ pub(super) enum Unusable {
 
 /// The logs that `filter` selects, each once and in chain order. A block whose logs carry no time gets
 /// the time 0.
-pub(super) fn to_records(mut logs: Vec<WireLog<'_>>, filter: &LogFilter) -> Result<Records, Unusable> {
+pub(crate) fn to_records(mut logs: Vec<WireLog<'_>>, filter: &LogFilter) -> Result<Records, Unusable> {
     logs.retain(|log| log.removed != Some(true));
     if !logs.is_sorted_by(|a, b| (a.block_number, a.log_index) < (b.block_number, b.log_index)) {
         logs = put_in_order(logs);

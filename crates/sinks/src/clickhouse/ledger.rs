@@ -159,9 +159,10 @@ pub(super) async fn create_database(server: &Server) -> Result<()> {
             .execute(&format!("CREATE DATABASE IF NOT EXISTS {}{on_cluster}", quoted(&server.database)))
             .await?;
     }
-    let columns = "pipeline String, sequence UInt64, next_height UInt64, receipt String, state String";
+    let columns = "pipeline String, epoch UInt64, sequence UInt64, next_height UInt64, receipt String, state String, \
+                   version UInt128 MATERIALIZED bitShiftLeft(toUInt128(epoch), 64) + sequence";
     let (table, engine) =
-        (server.name(CHECKPOINTS), server.engine("ReplacingMergeTree(sequence)", "pipeline"));
+        (server.name(CHECKPOINTS), server.engine("ReplacingMergeTree(version)", "pipeline"));
     server.execute(&format!("CREATE TABLE IF NOT EXISTS {table}{on_cluster} ({columns}) {engine}")).await
 }
 
@@ -186,13 +187,13 @@ pub(super) async fn create(server: &Server, schema: &Schema, owner: Option<&str>
             (quoted_list(schema.columns.iter().map(|column| &column.name)), server.name(CHECKPOINTS));
         let committed = match owner {
             Some(owner) => format!(
-                "{} < (SELECT argMax(next_height, sequence) FROM {checkpoints} WHERE pipeline = {})",
+                "{} < (SELECT argMax(next_height, version) FROM {checkpoints} WHERE pipeline = {})",
                 quoted(&schema.columns[schema.key[0]].name),
                 literal(owner),
             ),
             None => format!(
                 "block_number < (SELECT CAST((groupArray(name), groupArray(next)), 'Map(String, UInt64)') FROM \
-                 (SELECT pipeline AS name, argMax(next_height, sequence) AS next FROM {checkpoints} GROUP BY name))[pipeline]"
+                 (SELECT pipeline AS name, argMax(next_height, version) AS next FROM {checkpoints} GROUP BY name))[pipeline]"
             ),
         };
         let comment = owner

@@ -18,10 +18,11 @@ pub use undo::Rollback;
 
 use crate::{
     TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, literal, lock_writer, quoted},
+    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, literal},
 };
 use counterfoil_core::{
     Batch, Checkpoint, Error, Gather, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
+    local::{Worker, lock_writer},
     table::{REJECTS_TABLE, Schema, check_name},
 };
 use fence::Fence;
@@ -65,15 +66,17 @@ impl Session {
     }
 
     async fn store(&self, checkpoint: &Checkpoint) -> Result<()> {
+        self.store_state(checkpoint, &checkpoint.to_json()).await
+    }
+
+    /// An empty `state` stands for no checkpoint.
+    async fn store_state(&self, checkpoint: &Checkpoint, state: &str) -> Result<()> {
+        let Checkpoint { pipeline, sequence, .. } = checkpoint;
         let receipt = checkpoint.receipt().map(|receipt| receipt.to_string()).unwrap_or_default();
-        let (next_height, state) = (checkpoint.cursor().next_height, checkpoint.to_json());
         // JSON holds no tab or line end, so only its backslashes need care.
-        let row = format!(
-            "{}\t{}\t{next_height}\t{receipt}\t{}\n",
-            checkpoint.pipeline,
-            checkpoint.sequence,
-            state.replace('\\', "\\\\")
-        );
+        let (epoch, next_height, state) =
+            (self.fence.epoch, checkpoint.cursor().next_height, state.replace('\\', "\\\\"));
+        let row = format!("{pipeline}\t{epoch}\t{sequence}\t{next_height}\t{receipt}\t{state}\n");
         let mut insert = self.server.client.insert_formatted_with(format!(
             "INSERT INTO {} FORMAT TabSeparated",
             self.server.name(CHECKPOINTS)
@@ -107,8 +110,9 @@ impl<W: Writer> ClickHouse<W> {
             return Ok(Vec::new());
         }
         let (table, only) = (self.server.name(CHECKPOINTS), only.map_or("pipeline".into(), literal));
-        let sql =
-            format!("SELECT argMax(state, sequence) FROM {table} WHERE pipeline = {only} GROUP BY pipeline");
+        let sql = format!(
+            "SELECT argMax(state, version) AS newest FROM {table} WHERE pipeline = {only} GROUP BY pipeline HAVING newest != ''"
+        );
         self.server.rows::<String>(&sql).await?.iter().map(|state| Checkpoint::from_json(state)).collect()
     }
 
@@ -121,7 +125,8 @@ impl<W: Writer> ClickHouse<W> {
                 percent_encoding::NON_ALPHANUMERIC,
             );
             let path = std::env::temp_dir().join(format!("counterfoil-{database}-{pipeline}.lock"));
-            self.lock = Some(lock_writer(&path, pipeline).await?);
+            let pipeline = pipeline.to_owned();
+            self.lock = Some(Worker::new(()).run(move |()| lock_writer(&path, &pipeline)).await?);
         }
         let epochs: Vec<u64> =
             self.server.rows(&Fence::epochs_sql(&self.server, pipeline, CHECKPOINTS)).await?;
@@ -234,7 +239,7 @@ impl<W: Writer> Sink for ClickHouse<W> {
             tables,
             gather: GATHER,
             locator: format!(" --sink {}", self.server.label),
-            finalized_only: false,
+            ..SinkProfile::default()
         }
     }
 }
@@ -277,8 +282,6 @@ impl TableSink for ClickHouse {
                 rollback.remove(table, "1").await?;
             }
         }
-        rollback
-            .remove_by_delete(CHECKPOINTS, &format!("{} = {}", quoted("pipeline"), literal(&stored.pipeline)))
-            .await
+        session.store_state(&emptied.emptied(), "").await
     }
 }

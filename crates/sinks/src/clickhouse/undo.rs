@@ -59,7 +59,7 @@ impl Rollback {
             .await
     }
 
-    pub(super) async fn remove_by_delete(&self, table: &str, condition: &str) -> Result<()> {
+    async fn remove_by_delete(&self, table: &str, condition: &str) -> Result<()> {
         let Session { server, fence } = &self.session;
         let table = server.name(table);
         if server.row::<u8>(&format!("SELECT 1 FROM {table} WHERE {condition} LIMIT 1")).await?.is_none() {

@@ -7,10 +7,11 @@ mod file;
 
 use crate::{
     TableSink, Tables,
-    shared::{Found, Ownership, Positioned, Shape, blocking, file_error, lock_writer},
+    shared::{Found, Ownership, Positioned, Shape},
 };
 use counterfoil_core::{
     Checkpoint, Error, Gather, Result, Sink, SinkProfile, Tally, async_trait,
+    local::{Worker, file_error, lock_writer},
     table::{RESERVED_PREFIX, Rows},
 };
 use std::{
@@ -25,35 +26,23 @@ const GATHER: Gather = Gather { bytes: 32 << 20, linger: Duration::from_secs(20)
 
 /// A directory of Parquet files as a sink: `DIR/TABLE/FIRST-LAST.parquet`.
 pub struct Parquet {
-    directory: Directory,
+    path: PathBuf,
     tables: Tables,
-    lock: Option<File>,
+    directory: Worker<Directory>,
 }
 
 impl Parquet {
     /// A sink under `directory`, which is created when first needed.
     pub fn new(directory: impl AsRef<Path>, tables: Tables) -> Self {
-        Self { directory: Directory(directory.as_ref().to_owned()), tables, lock: None }
-    }
-
-    async fn run<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(Directory) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let directory = self.directory.clone();
-        blocking(move || work(directory)).await
-    }
-
-    async fn take_lock(&mut self, pipeline: &str) -> Result<()> {
-        if self.lock.is_none() {
-            self.lock = Some(lock_writer(&self.directory.own_file(pipeline, "lock"), pipeline).await?);
-        }
-        Ok(())
+        let path = directory.as_ref().to_owned();
+        Self { directory: Worker::new(Directory { path: path.clone(), lock: None }), path, tables }
     }
 }
 
-#[derive(Clone)]
-struct Directory(PathBuf);
+struct Directory {
+    path: PathBuf,
+    lock: Option<File>,
+}
 
 /// One published file.
 struct Part {
@@ -79,8 +68,15 @@ fn sync_folder(folder: &Path) -> Result<()> {
 }
 
 impl Directory {
+    fn take_lock(&mut self, pipeline: &str) -> Result<()> {
+        if self.lock.is_none() {
+            self.lock = Some(lock_writer(&self.own_file(pipeline, "lock"), pipeline)?);
+        }
+        Ok(())
+    }
+
     fn own_file(&self, pipeline: &str, extension: &str) -> PathBuf {
-        self.0.join(format!("{RESERVED_PREFIX}{pipeline}.{extension}"))
+        self.path.join(format!("{RESERVED_PREFIX}{pipeline}.{extension}"))
     }
 
     /// What a file's name ends in. Pipelines share the folder of rejects, so there it names its pipeline.
@@ -89,7 +85,7 @@ impl Directory {
     }
 
     fn part_path(&self, rows: &Positioned<'_>, first_height: u64, last_height: u64) -> PathBuf {
-        self.0.join(rows.table).join(format!("{first_height:012}-{last_height:012}{}", Self::suffix(rows)))
+        self.path.join(rows.table).join(format!("{first_height:012}-{last_height:012}{}", Self::suffix(rows)))
     }
 
     fn parts(&self, rows: &Positioned<'_>) -> Result<Vec<Part>> {
@@ -98,7 +94,7 @@ impl Directory {
             let (first, last) = path.file_name()?.to_str()?.strip_suffix(&suffix)?.split_once('-')?;
             Some(Part { first_height: first.parse().ok()?, last_height: last.parse().ok()?, path })
         };
-        Ok(entries(&self.0.join(rows.table))?.into_iter().filter_map(part).collect())
+        Ok(entries(&self.path.join(rows.table))?.into_iter().filter_map(part).collect())
     }
 
     /// Makes `path` appear whole, or not at all, even across a power cut.
@@ -115,7 +111,7 @@ impl Directory {
         let folder = path.parent().expect("a file is in a folder");
         if !folder.exists() {
             at(folder, fs::create_dir_all(folder))?;
-            sync_folder(&self.0)?;
+            sync_folder(&self.path)?;
         }
         at(path, fs::rename(&draft, path))?;
         sync_folder(folder)
@@ -157,7 +153,7 @@ impl Directory {
                 } else {
                     at(&part.path, fs::remove_file(&part.path))?;
                 }
-                sync_folder(&self.0.join(rows.table))?;
+                sync_folder(&self.path.join(rows.table))?;
             }
         }
         Ok(())
@@ -169,71 +165,82 @@ impl Sink for Parquet {
     type Batch = Rows;
 
     async fn load(&mut self, pipeline: &str) -> Result<Option<Checkpoint>> {
-        let path = self.directory.own_file(pipeline, "json");
-        self.run(move |directory| directory.checkpoint(&path)).await
+        let pipeline = pipeline.to_owned();
+        self.directory
+            .run(move |directory| directory.checkpoint(&directory.own_file(&pipeline, "json")))
+            .await
     }
 
     async fn claim(&mut self, first: &Checkpoint) -> Result<()> {
-        self.take_lock(&first.pipeline).await?;
         let (first, tables) = (first.clone(), self.tables.clone());
-        self.run(move |directory| {
-            // Pipelines that start together take turns, so that only one can take a table.
-            let _turn =
-                at(&directory.0, File::open(&directory.0).and_then(|folder| folder.lock().map(|()| folder)))?;
-            let is_checkpoint = |path: &PathBuf| {
-                path.file_name()
-                    .and_then(|name| name.to_str())
-                    .is_some_and(|name| name.starts_with(RESERVED_PREFIX) && name.ends_with(".json"))
-            };
-            let paths = entries(&directory.0)?.into_iter().filter(is_checkpoint);
-            let checkpoints =
-                paths.filter_map(|path| directory.checkpoint(&path).transpose()).collect::<Result<_>>()?;
-            let ownership = Ownership { pipeline: &first.pipeline, checkpoints };
-            let folders: Vec<_> = tables.0.iter().map(|schema| directory.0.join(&schema.name)).collect();
-            for (schema, folder) in tables.0.iter().zip(&folders) {
-                let found = Found { shape: Shape::default(), has_rows: !entries(folder)?.is_empty() };
-                ownership.check(&schema.name, folder.exists().then_some(&found), None)?;
-            }
-            folders.iter().try_for_each(|folder| at(folder, fs::create_dir_all(folder)))?;
-            match ownership.stored() {
-                Some(stored) => directory.cut(stored, stored.cursor().next_height),
-                None => directory.store(&first),
-            }
-        })
-        .await
+        self.directory
+            .run(move |directory| {
+                directory.take_lock(&first.pipeline)?;
+                // Pipelines that start together take turns, so that only one can take a table.
+                let _turn = at(
+                    &directory.path,
+                    File::open(&directory.path).and_then(|folder| folder.lock().map(|()| folder)),
+                )?;
+                let is_checkpoint = |path: &PathBuf| {
+                    path.file_name()
+                        .and_then(|name| name.to_str())
+                        .is_some_and(|name| name.starts_with(RESERVED_PREFIX) && name.ends_with(".json"))
+                };
+                let paths = entries(&directory.path)?.into_iter().filter(is_checkpoint);
+                let checkpoints = paths
+                    .filter_map(|path| directory.checkpoint(&path).transpose())
+                    .collect::<Result<_>>()?;
+                let ownership = Ownership { pipeline: &first.pipeline, checkpoints };
+                let folders: Vec<_> =
+                    tables.0.iter().map(|schema| directory.path.join(&schema.name)).collect();
+                for (schema, folder) in tables.0.iter().zip(&folders) {
+                    let found = Found { shape: Shape::default(), has_rows: !entries(folder)?.is_empty() };
+                    ownership.check(&schema.name, folder.exists().then_some(&found), None)?;
+                }
+                folders.iter().try_for_each(|folder| at(folder, fs::create_dir_all(folder)))?;
+                match ownership.stored() {
+                    Some(stored) => directory.cut(stored, stored.cursor().next_height),
+                    None => directory.store(&first),
+                }
+            })
+            .await
     }
 
     async fn commit(&mut self, rows: Rows, checkpoint: &Checkpoint) -> Result<()> {
         let checkpoint = checkpoint.clone();
-        self.run(move |directory| {
-            let first_height = directory.predecessor(&checkpoint)?.cursor().next_height;
-            let chunks = rows.into_chunks(&checkpoint.pipeline);
-            for rows in Positioned::all(&checkpoint) {
-                let chunks: Vec<_> = chunks.iter().filter(|chunk| chunk.schema.name == rows.table).collect();
-                if !chunks.is_empty() {
-                    let path = directory.part_path(&rows, first_height, checkpoint.cursor().next_height - 1);
-                    directory.publish(&checkpoint.pipeline, &path, |out| file::write(&chunks, out))?;
+        self.directory
+            .run(move |directory| {
+                let first_height = directory.predecessor(&checkpoint)?.cursor().next_height;
+                let chunks = rows.into_chunks(&checkpoint.pipeline);
+                for rows in Positioned::all(&checkpoint) {
+                    let chunks: Vec<_> =
+                        chunks.iter().filter(|chunk| chunk.schema.name == rows.table).collect();
+                    if !chunks.is_empty() {
+                        let path =
+                            directory.part_path(&rows, first_height, checkpoint.cursor().next_height - 1);
+                        directory.publish(&checkpoint.pipeline, &path, |out| file::write(&chunks, out))?;
+                    }
                 }
-            }
-            directory.store(&checkpoint)
-        })
-        .await
+                directory.store(&checkpoint)
+            })
+            .await
     }
 
     async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let checkpoint = checkpoint.clone();
-        self.run(move |directory| {
-            directory.predecessor(&checkpoint)?;
-            directory.store(&checkpoint)?;
-            directory.cut(&checkpoint, checkpoint.cursor().next_height)
-        })
-        .await
+        self.directory
+            .run(move |directory| {
+                directory.predecessor(&checkpoint)?;
+                directory.store(&checkpoint)?;
+                directory.cut(&checkpoint, checkpoint.cursor().next_height)
+            })
+            .await
     }
 
     fn profile(&self) -> SinkProfile {
         let tables = self.tables.0.iter().map(|schema| schema.owned()).collect();
-        let locator = format!(" --sink parquet:{}", self.directory.0.display());
-        SinkProfile { tables, finalized_only: true, gather: GATHER, locator }
+        let locator = format!(" --sink parquet:{}", self.path.display());
+        SinkProfile { tables, finalized_only: true, gather: GATHER, locator, ..SinkProfile::default() }
     }
 }
 
@@ -241,32 +248,35 @@ impl Sink for Parquet {
 impl TableSink for Parquet {
     async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally> {
         let stored = stored.clone();
-        self.run(move |directory| {
-            let mut sum = Tally::default();
-            for rows in Positioned::all(&stored) {
-                for part in directory.parts(&rows)?.into_iter().filter(|part| part.first_height <= height) {
-                    sum = sum.plus(rows.tally(at(&part.path, file::tally(&part.path, &rows, height))?));
+        self.directory
+            .run(move |directory| {
+                let mut sum = Tally::default();
+                for rows in Positioned::all(&stored) {
+                    for part in directory.parts(&rows)?.into_iter().filter(|part| part.first_height <= height)
+                    {
+                        sum = sum.plus(rows.tally(at(&part.path, file::tally(&part.path, &rows, height))?));
+                    }
                 }
-            }
-            Ok(sum)
-        })
-        .await
+                Ok(sum)
+            })
+            .await
     }
 
     async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {
-        self.take_lock(&stored.pipeline).await?;
         let stored = stored.clone();
-        self.run(move |directory| {
-            // First back to the start, so that a reset which is cut short leaves a pipeline that can run.
-            directory.store(&stored.emptied())?;
-            directory.cut(&stored, 0)?;
-            for table in &stored.question.tables {
-                // A folder that holds other files stays.
-                let _ = fs::remove_dir(directory.0.join(&table.name));
-            }
-            let path = directory.own_file(&stored.pipeline, "json");
-            at(&path, fs::remove_file(&path))
-        })
-        .await
+        self.directory
+            .run(move |directory| {
+                directory.take_lock(&stored.pipeline)?;
+                // First back to the start, so that a reset which is cut short leaves a pipeline that can run.
+                directory.store(&stored.emptied())?;
+                directory.cut(&stored, 0)?;
+                for table in &stored.question.tables {
+                    // A folder that holds other files stays.
+                    let _ = fs::remove_dir(directory.path.join(&table.name));
+                }
+                let path = directory.own_file(&stored.pipeline, "json");
+                at(&path, fs::remove_file(&path))
+            })
+            .await
     }
 }

@@ -10,11 +10,12 @@ pub use tokio_postgres::{self, Transaction};
 
 use crate::{
     TableSink, Tables,
-    shared::{CHECKPOINTS, HANDOVER, Ownership, Positioned, declared_tables, quoted},
+    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted},
 };
 use connection::{Server, Session};
 use counterfoil_core::{
     Batch, Checkpoint, Error, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
+    local::HANDOVER,
     table::{REJECTS_TABLE, Schema},
 };
 use std::{sync::Arc, time::SystemTime};

@@ -8,10 +8,11 @@ pub use rusqlite::{self, Transaction};
 
 use crate::{
     TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, blocking, declared_tables, lock_writer, quoted},
+    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted},
 };
 use counterfoil_core::{
     Batch, Checkpoint, Error, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
+    local::{Worker, lock_writer},
     table::{REJECTS_TABLE, Schema},
 };
 use parking_lot::Mutex;
@@ -88,23 +89,35 @@ fn is_transient(error: &rusqlite::Error) -> bool {
 pub struct Sqlite<W = Tables> {
     path: PathBuf,
     tables: Vec<OwnedTable>,
-    lock: Option<File>,
-    state: Arc<Mutex<State<W>>>,
+    state: Worker<State<W>>,
 }
 
 struct State<W> {
     writer: W,
     /// Open only while this is the pipeline's writer.
     connection: Option<Connection>,
+    lock: Option<File>,
     turn: Arc<Mutex<()>>,
+}
+
+impl<W> State<W> {
+    fn take_lock(&mut self, path: &Path, pipeline: &str) -> Result<()> {
+        if self.lock.is_none() {
+            // Two names for one file must lead to one lock.
+            let mut path = path.canonicalize().unwrap_or_else(|_| path.to_owned()).into_os_string();
+            path.push(format!("-{pipeline}.lock"));
+            self.lock = Some(lock_writer(path.as_ref(), pipeline)?);
+        }
+        Ok(())
+    }
 }
 
 impl<W: Writer> Sqlite<W> {
     /// A sink in the file at `path`, which is created when first needed.
     pub fn new(path: impl AsRef<Path>, writer: W) -> Self {
         let tables = writer.tables().into_iter().map(|(owned, _)| owned).collect();
-        let state = State { writer, connection: None, turn: turn_at(path.as_ref()) };
-        Self { path: path.as_ref().to_owned(), tables, lock: None, state: Arc::new(Mutex::new(state)) }
+        let state = State { writer, connection: None, lock: None, turn: turn_at(path.as_ref()) };
+        Self { path: path.as_ref().to_owned(), tables, state: Worker::new(state) }
     }
 
     /// Runs `work` off the runtime's threads, and sorts its error.
@@ -112,32 +125,22 @@ impl<W: Writer> Sqlite<W> {
         &self,
         work: impl FnOnce(&mut State<W>, &Path) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let (state, path) = (self.state.clone(), self.path.clone());
-        blocking(move || {
-            let mut state = state.lock();
-            let turn = state.turn.clone();
-            let turn = turn.lock();
-            let outcome = work(&mut state, &path);
-            parking_lot::MutexGuard::unlock_fair(turn);
-            outcome.map_err(|fault| match fault {
-                Fault::Ours(error) => error,
-                Fault::Sqlite(error) => {
-                    let text = format!("SQLite cannot use {}: {error}", path.display());
-                    if is_transient(&error) { Error::Unavailable(text) } else { Error::Refused(text) }
-                }
+        let path = self.path.clone();
+        self.state
+            .run(move |state| {
+                let turn = state.turn.clone();
+                let turn = turn.lock();
+                let outcome = work(state, &path);
+                parking_lot::MutexGuard::unlock_fair(turn);
+                outcome.map_err(|fault| match fault {
+                    Fault::Ours(error) => error,
+                    Fault::Sqlite(error) => {
+                        let text = format!("SQLite cannot use {}: {error}", path.display());
+                        if is_transient(&error) { Error::Unavailable(text) } else { Error::Refused(text) }
+                    }
+                })
             })
-        })
-        .await
-    }
-
-    async fn take_lock(&mut self, pipeline: &str) -> Result<()> {
-        if self.lock.is_none() {
-            // Two names for one file must lead to one lock.
-            let mut path = self.path.canonicalize().unwrap_or_else(|_| self.path.clone()).into_os_string();
-            path.push(format!("-{pipeline}.lock"));
-            self.lock = Some(lock_writer(path.as_ref(), pipeline).await?);
-        }
-        Ok(())
+            .await
     }
 }
 
@@ -207,9 +210,9 @@ impl<W: Writer> Sink for Sqlite<W> {
     }
 
     async fn claim(&mut self, first: &Checkpoint) -> Result<()> {
-        self.take_lock(&first.pipeline).await?;
         let first = first.clone();
         self.run(move |state, path| {
+            state.take_lock(path, &first.pipeline)?;
             state.connection = None;
             let mut connection =
                 connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
@@ -295,9 +298,9 @@ impl TableSink for Sqlite {
     }
 
     async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {
-        self.take_lock(&stored.pipeline).await?;
         let stored = stored.clone();
-        self.run(move |_, path| {
+        self.run(move |state, path| {
+            state.take_lock(path, &stored.pipeline)?;
             let mut connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
             let tx = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             tx.execute_batch("PRAGMA defer_foreign_keys = ON")?;

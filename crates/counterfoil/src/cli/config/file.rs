@@ -33,7 +33,9 @@ pub(super) struct Chain {
     pub kind: Text,
     pub rpc: Option<Text>,
     pub start_height: Option<Spanned<Number>>,
-    pub finality_depth: Option<Number>,
+    pub upstream: Option<Text>,
+    pub index: Option<Spanned<Shorthand<Index>>>,
+    pub finality_depth: Option<Spanned<Number>>,
     pub poll_interval_ms: Option<Spanned<Number>>,
     pub stall_after_s: Option<Spanned<Number>>,
 }
@@ -56,6 +58,42 @@ pub(super) struct Pipeline {
 pub(super) struct Table {
     pub address: Option<Spanned<OneOrMore>>,
     pub event: Text,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Index {
+    pub path: Text,
+    pub addresses: Option<Spanned<OneOrMore>>,
+    pub segment_kib: Option<Spanned<Number>>,
+}
+
+/// A table, or a string that stands for its main key alone.
+pub(super) enum Shorthand<T> {
+    Text(String),
+    Full(T),
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Shorthand<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Expected<T>(std::marker::PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Expected<T> {
+            type Value = Shorthand<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a string in quotes, or a table")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Shorthand<T>, E> {
+                Ok(Shorthand::Text(text.to_owned()))
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, keys: A) -> Result<Shorthand<T>, A::Error> {
+                T::deserialize(de::value::MapAccessDeserializer::new(keys)).map(Shorthand::Full)
+            }
+        }
+        deserializer.deserialize_any(Expected(std::marker::PhantomData))
+    }
 }
 
 /// A whole number, which may be in a string so that it can come from a variable.

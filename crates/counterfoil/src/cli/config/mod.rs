@@ -1,38 +1,36 @@
 //! The config, checked. Every mistake is found here, before anything is stored.
 
+mod chain;
 mod file;
 mod mistake;
 
+pub use chain::{ChainConfig, Origin};
 pub use file::parse_height;
 pub use mistake::Mistake;
 
 use crate::OneTable;
 use counterfoil::{
     Error, Failure,
-    evm::{EventTable, Rpc, RpcOptions, Signature, parse_address},
+    evm::{EventTable, Signature, TableDecoder, parse_address},
+    index::Index,
     primitives::Address,
     sinks::Destination,
     table::check_name,
 };
 use file::{File, Number, OneOrMore, Text};
 use heck::ToSnakeCase;
-use std::{collections::BTreeMap, net::SocketAddr, path::Path, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::Path};
 use toml::Spanned;
 
 pub const DEFAULT_PATH: &str = "counterfoil.toml";
 
 pub struct Config {
     pub listen: Option<SocketAddr>,
+    pub token: Option<String>,
     pub chains: BTreeMap<String, ChainConfig>,
     pub pipelines: Vec<PipelineConfig>,
     /// What `rewind` and `reset` need after a name, to find this config's pipelines.
     pub locator: String,
-}
-
-pub struct ChainConfig {
-    pub rpc: Rpc,
-    pub start_height: u64,
-    pub stall_after: Option<Duration>,
 }
 
 pub struct PipelineConfig {
@@ -98,6 +96,8 @@ impl Config {
             kind: kind.clone(),
             rpc: flags.rpc.map(given),
             start_height: None,
+            upstream: None,
+            index: None,
             finality_depth: None,
             poll_interval_ms: None,
             stall_after_s: None,
@@ -130,6 +130,27 @@ impl Config {
         })
     }
 
+    /// The chain called `name`, and its index.
+    pub fn index(&self, name: &str) -> Result<(&ChainConfig, &Index), Mistake> {
+        let chain = self.chains.get(name).ok_or_else(|| {
+            Mistake::new(format!("the config has no chain `{name}`; it has {}", listed(self.chains.keys())))
+        })?;
+        Ok((
+            chain,
+            chain.index.as_ref().ok_or_else(|| {
+                Mistake::new(format!("the chain `{name}` has no index. Add index = \"DIR\" to it"))
+            })?,
+        ))
+    }
+
+    pub fn index_locator(&self, name: &str) -> String {
+        format!("{}{}", if self.pipeline(name).is_ok() { " --index" } else { "" }, self.locator)
+    }
+
+    pub fn index_failure(&self, name: &str, error: Error) -> Failure {
+        Failure { locator: self.index_locator(name), ..self.failure(name, error) }
+    }
+
     pub fn failure(&self, name: &str, error: Error) -> Failure {
         Failure { pipeline: name.to_owned(), locator: self.locator.clone(), error }
     }
@@ -139,19 +160,41 @@ impl Config {
             .listen
             .map(|listen| checked(&listen, |text| parse_listen(text, file.token.is_some())))
             .transpose()?;
-        let mut config =
-            Self { listen, chains: BTreeMap::new(), pipelines: Vec::new(), locator: String::new() };
+        let is_sendable = |token: &String| {
+            !token.trim().is_empty() && token.trim().bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        let token = file.token.map(|token| {
+            checked(&token, |token| {
+                is_sendable(token)
+                    .then(|| token.trim().to_owned())
+                    .ok_or("a token is letters, digits and marks, with no spaces")
+            })
+        });
+        let mut config = Self {
+            listen,
+            token: token.transpose()?,
+            chains: BTreeMap::new(),
+            pipelines: Vec::new(),
+            locator: String::new(),
+        };
         for (name, chain) in file.chains {
             checked(&name, |name| check_name(name))?;
-            config.chains.insert(name.get_ref().clone(), check_chain(&name, chain)?);
+            let chain = ChainConfig::check(&name, chain, directory)?;
+            let mut folders = config.chains.values().filter_map(|other| Some(other.index.as_ref()?.folder()));
+            if chain.index.as_ref().is_some_and(|index| folders.any(|folder| folder == index.folder())) {
+                return refuse(&name, "another chain has its index in the same folder. Give each its own");
+            }
+            config.chains.insert(name.into_inner(), chain);
         }
         for (name, pipeline) in file.pipelines {
             checked(&name, |name| check_name(name))?;
             let pipeline = config.check_pipeline(&name, pipeline, directory)?;
             config.pipelines.push(pipeline);
         }
-        if config.pipelines.is_empty() {
-            return Err(Mistake::new("the config has nothing to run. Add a [pipelines.NAME] with a table"));
+        if config.pipelines.is_empty() && config.chains.values().all(|chain| chain.index.is_none()) {
+            return Err(Mistake::new(
+                "the config has nothing to run. Add a [pipelines.NAME] with a table, or an index",
+            ));
         }
         Ok(config)
     }
@@ -189,7 +232,20 @@ impl Config {
         {
             return refuse(given, "a Parquet sink takes finalized blocks only. Remove this line");
         }
-        let start_height = file.start_height.map_or(chain.start_height, |height| height.get_ref().0);
+        let chain_start = chain.first_height();
+        if let Some(start) = file
+            .start_height
+            .as_ref()
+            .filter(|start| chain.index.is_some() && start.get_ref().0 < chain_start)
+        {
+            return refuse(
+                start,
+                format!(
+                    "the index begins at block {chain_start}, so it does not hold this one. Start there or later"
+                ),
+            );
+        }
+        let start_height = file.start_height.map_or(chain_start, |height| height.get_ref().0);
         if let Some(end) = file.end_height.as_ref().filter(|end| end.get_ref().0 < start_height) {
             return refuse(end, format!("the end is below the start, {start_height}. Both are inclusive"));
         }
@@ -225,7 +281,9 @@ impl Config {
                     ),
                 );
             }
-            pipeline.tables.push(check_table(&table_name, table)?);
+            let table = check_table(&table_name, table)?;
+            checked(&table_name, |_| chain.catalog.covers(&TableDecoder::new(vec![table.clone()]).filter()))?;
+            pipeline.tables.push(table);
         }
         Ok(pipeline)
     }
@@ -242,35 +300,6 @@ fn parse_listen(text: &str, has_token: bool) -> Result<SocketAddr, String> {
     } else {
         Err("other machines could reach this address. Set a `token` too, or listen on 127.0.0.1".into())
     }
-}
-
-fn positive(number: Option<Spanned<Number>>) -> Result<Option<u64>, Mistake> {
-    let check = |number: &Number| {
-        Some(number.0)
-            .filter(|number| (1..=1 << 30).contains(number))
-            .ok_or("this must be from 1 to 1,073,741,824")
-    };
-    number.map(|number| checked(&number, check)).transpose()
-}
-
-fn check_chain(name: &Text, file: file::Chain) -> Result<ChainConfig, Mistake> {
-    if !file.kind.get_ref().trim().eq_ignore_ascii_case("evm") {
-        return refuse(&file.kind, "the kind must be \"evm\"");
-    }
-    let Some(url) = &file.rpc else {
-        return refuse(name, "this chain has no source. Add rpc = \"https://…\"");
-    };
-    let defaults = RpcOptions::default();
-    let options = RpcOptions {
-        finality_depth: file.finality_depth.map(|depth| depth.0),
-        poll_interval: positive(file.poll_interval_ms)?.map_or(defaults.poll_interval, Duration::from_millis),
-        ..defaults
-    };
-    Ok(ChainConfig {
-        rpc: checked(url, |url| Rpc::with_options(url, options))?,
-        start_height: file.start_height.map_or(0, |height| height.get_ref().0),
-        stall_after: positive(file.stall_after_s)?.map(Duration::from_secs),
-    })
 }
 
 /// An empty list is refused: it reads as "none", yet leaving the key out means "all".

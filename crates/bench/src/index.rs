@@ -1,0 +1,406 @@
+//! The index, on a chain shaped like Ethereum's.
+
+use crate::measure::{built, cpu_time, median, peak_bytes, process};
+use counterfoil::{
+    Cursor, Position, Shutdown, Step, Stream, StreamOptions,
+    evm::{EvmChain, LogCatalog, LogFilter, LogSource, Rpc, Selector},
+    index::{Index, Tuning, feed::Upstream},
+    primitives::{Address, B256, U256, address, keccak256},
+};
+use counterfoil_sim::{Chain, Content, Node, NodeLimits, Rng, TOKEN, TRANSFER_SIGNATURE, mainnet, transfer};
+use counterfoil_testkit::{Project, Running, eventually, get_json};
+use serde_json::json;
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::TcpStream,
+    task::JoinSet,
+};
+
+const LOGS_PER_BLOCK: u64 = 320;
+/// Busy in the first tenth of the chain, and silent after.
+const ONCE_BUSY: Address = address!("0x00000000000000000000000000000000000000b5");
+/// Has 200 events, spread evenly over the chain.
+const SCATTERED: Address = address!("0x0000000000000000000000000000000000000200");
+/// Has one event in each block that is mined at the tip.
+const LIVE: Address = address!("0x00000000000000000000000000000000000011fe");
+const IDLE_CONSUMERS: usize = 10_000;
+const LOAD_TIME: Duration = Duration::from_secs(2);
+
+fn chain(logs: u64) -> Chain {
+    let (blocks, ordinary) = (logs / LOGS_PER_BLOCK, mainnet(LOGS_PER_BLOCK));
+    let content: Content = Arc::new(move |height, rng: &mut Rng| {
+        let mut logs = ordinary(height, rng);
+        let (busy, is_scattered) = (
+            if height < blocks / 10 { 5 } else { 0 },
+            height % (blocks / 200) == 1 && height / (blocks / 200) < 200,
+        );
+        logs.iter_mut().rev().take(busy).for_each(|log| log.address = ONCE_BUSY);
+        logs.iter_mut().skip(50).take(is_scattered.into()).for_each(|log| log.address = SCATTERED);
+        logs
+    });
+    Chain::new(3).mine(blocks, &content).clone()
+}
+
+async fn node(logs: u64) -> Node {
+    let node = Node::start(chain(logs)).await.expect("a node");
+    node.set_limits(NodeLimits { true_blooms: false, ..NodeLimits::default() });
+    node
+}
+
+fn of_address(address: Address) -> LogFilter {
+    Selector { addresses: [address].into(), ..Selector::default() }.into()
+}
+
+fn transfers_of_all() -> LogFilter {
+    Selector::event([], keccak256("Transfer(address,address,uint256)")).into()
+}
+
+fn folder_bytes(path: &Path) -> u64 {
+    let Ok(entries) = path.read_dir() else { return path.metadata().map_or(0, |file| file.len()) };
+    entries.map(|entry| folder_bytes(&entry.expect("an entry").path())).sum()
+}
+
+/// Events a second through the library's stream, over the last `blocks` blocks.
+async fn stream_rate(source: LogSource, first_height: u64) -> f64 {
+    let mut stream = Stream::new(
+        source,
+        Cursor::starting_at(first_height),
+        StreamOptions { once: true, ..StreamOptions::default() },
+    );
+    let (began_at, mut events) = (Instant::now(), 0);
+    while let Some(Step::Page(page)) = stream.next().await.expect("a page") {
+        events += page.batch.record_count();
+    }
+    events as f64 / began_at.elapsed().as_secs_f64()
+}
+
+fn scattered_time(index: &Index) -> Duration {
+    let (snapshot, prepared) = (
+        index.snapshot().expect("an index"),
+        index.prepare(&of_address(SCATTERED).to_json()).expect("a filter"),
+    );
+    median((0..51).map(|_| {
+        let began_at = Instant::now();
+        assert_eq!(
+            snapshot
+                .find(&prepared, Position::start_of(0), u64::MAX, 1000)
+                .expect("a read")
+                .records
+                .record_count(),
+            200
+        );
+        began_at.elapsed()
+    }))
+}
+
+/// The two layouts that were candidates for a segment.
+pub async fn layouts() {
+    let node = node(5_000_000).await;
+    println!(
+        "| 5 million logs | Bytes a log | Dense read, events/s | 200 scattered events, ms |\n|---|--:|--:|--:|"
+    );
+    for (layout, frame_bytes) in [("Small frames, 32 KiB", 32 << 10), ("Large frames, 1 MiB", 1 << 20)] {
+        let (folder, catalog) = (tempfile::tempdir().expect("a folder"), LogCatalog::new([]));
+        let index = Index::with_tuning(
+            "main",
+            folder.path(),
+            catalog.clone(),
+            Tuning { frame_bytes, ..Tuning::default() },
+        );
+        index
+            .pipeline(Rpc::new(node.url()).expect("a URL").logs(catalog.filter()))
+            .once(true)
+            .run(Shutdown::new())
+            .await
+            .expect("an index");
+        let bytes =
+            folder_bytes(folder.path()) as f64 / index.snapshot().expect("an index").record_count() as f64;
+        let dense = stream_rate(index.logs(catalog.filter()), 0).await;
+        println!(
+            "| {layout} | {bytes:.0} | {dense:.0} | {:.1} |",
+            scattered_time(&index).as_secs_f64() * 1e3
+        );
+    }
+}
+
+/// One keep-alive connection, with as little work on this side as can be.
+struct Client(BufReader<TcpStream>, Vec<u8>);
+
+impl Client {
+    async fn connect(port: u16) -> Self {
+        Self(
+            BufReader::with_capacity(
+                1024,
+                TcpStream::connect(("127.0.0.1", port)).await.expect("a connection"),
+            ),
+            Vec::new(),
+        )
+    }
+
+    async fn send(&mut self, request: &str) -> &[u8] {
+        let Self(socket, body) = self;
+        socket.write_all(request.as_bytes()).await.expect("a request");
+        let (mut line, mut length) = (String::new(), 0);
+        socket.read_line(&mut line).await.expect("a status");
+        assert!(line.contains(" 200 "), "{line}");
+        while line.len() > 2 {
+            line.clear();
+            socket.read_line(&mut line).await.expect("a header");
+            length = line
+                .strip_prefix("content-length: ")
+                .map_or(length, |digits| digits.trim().parse().expect("a length"));
+        }
+        body.resize(length, 0);
+        socket.read_exact(body).await.expect("a body");
+        body
+    }
+}
+
+fn get(query: &str) -> String {
+    format!("GET /v1/index/logs?{query} HTTP/1.1\r\nHost: localhost\r\n\r\n")
+}
+
+/// Empty polls a second, on eight connections.
+async fn poll_rate(port: u16, query: &str) -> f64 {
+    let mut clients = JoinSet::new();
+    // A search that is capped goes on where it left off, so the first few polls do the work for all.
+    while !String::from_utf8_lossy(Client::connect(port).await.send(&get(query)).await)
+        .starts_with(r#"{"logs":[],"next_cursor":null"#)
+    {}
+    for request in std::iter::repeat_n(get(query), 8) {
+        clients.spawn(async move {
+            let (mut client, began_at, mut polls) = (Client::connect(port).await, Instant::now(), 0);
+            while began_at.elapsed() < LOAD_TIME {
+                client.send(&request).await;
+                polls += 1;
+            }
+            polls
+        });
+    }
+    clients.join_all().await.iter().sum::<u64>() as f64 / LOAD_TIME.as_secs_f64()
+}
+
+/// Rows a second as JSON pages of 1,000, each asked for after the last.
+async fn json_rate(port: u16) -> f64 {
+    let (mut client, began_at, mut cursor, mut rows) =
+        (Client::connect(port).await, Instant::now(), String::new(), 0);
+    while began_at.elapsed() < LOAD_TIME {
+        let body = client.send(&get(&format!("limit=1000&cursor={cursor}"))).await;
+        let end = String::from_utf8_lossy(&body[body.len() - 300..]);
+        cursor = end
+            .split("\"next_cursor\":\"")
+            .nth(1)
+            .and_then(|rest| rest.split('"').next())
+            .expect("a cursor")
+            .to_owned();
+        rows += 1000;
+    }
+    f64::from(rows) / began_at.elapsed().as_secs_f64()
+}
+
+fn waiting_request(filter: &LogFilter, next_height: u64) -> String {
+    let body = format!(
+        r#"{{"version":1,"filter":{},"next_height":{next_height},"wait_ms":3000}}"#,
+        filter.to_json()
+    );
+    format!(
+        "POST /chains/main/feed HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
+}
+
+fn mine_live(node: &Node) {
+    let ordinary = mainnet(LOGS_PER_BLOCK);
+    let content: Content = Arc::new(move |height, rng: &mut Rng| {
+        [vec![transfer(LIVE, TOKEN, TOKEN, U256::from(height))], ordinary(height, rng)].concat()
+    });
+    node.change(|chain| _ = chain.mine(1, &content));
+}
+
+/// From the index's commit, as a waiting request on its own machine sees it, to the row in another
+/// process's SQLite; and from the block's arrival at the node, which is polled every 10 ms.
+async fn latency(node: &Node, server: &Project) -> [Duration; 2] {
+    let (consumer, first_height) = (Project::new(built("counterfoil")), node.chain().tip_height() + 1);
+    consumer.configure(&format!(
+        "[chains.main]\nkind = \"evm\"\nupstream = \"{}\"\nstart_height = {first_height}\n[pipelines.live]\nchain = \"main\"\n\
+         [pipelines.live.tables.transfers]\naddress = \"{LIVE}\"\nevent = \"{TRANSFER_SIGNATURE}\"\n",
+        server.url("/chains/main")
+    ));
+    let (_running, mut client, mut times) =
+        (consumer.spawn("run"), Client::connect(server.port).await, Vec::new());
+    consumer.health("live", json!({"state": "tailing"})).await;
+    for height in first_height..first_height + 51 {
+        let path = consumer.path("live.db");
+        let row_seen = tokio::task::spawn_blocking(move || {
+            let database = rusqlite::Connection::open(path).expect("the database");
+            let mut query =
+                database.prepare("SELECT 1 FROM transfers WHERE block_number = ?").expect("the table");
+            while !query.exists([height as i64]).expect("a query") {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            Instant::now()
+        });
+        tokio::time::sleep(Duration::from_millis(30 + height % 10)).await;
+        let mined_at = Instant::now();
+        mine_live(node);
+        client.send(&waiting_request(&of_address(LIVE), height)).await;
+        let (committed_at, row_at) = (Instant::now(), row_seen.await.expect("a row"));
+        times.push([row_at.saturating_duration_since(committed_at), row_at - mined_at]);
+    }
+    [0, 1].map(|which| median(times.iter().map(|time| time[which])))
+}
+
+/// The share of a core that the server takes, with a block every second and none of them of interest.
+async fn idle_load(node: &Node, port: u16, pid: u32) -> f64 {
+    let mut consumers = JoinSet::new();
+    for number in 0..IDLE_CONSUMERS {
+        let (mut client, filter) = (
+            Client::connect(port).await,
+            of_address(Address::left_padding_from(&(1 << 40 | number).to_be_bytes())),
+        );
+        let request = waiting_request(&filter, node.chain().tip_height() + 1);
+        consumers.spawn(async move {
+            loop {
+                client.send(&request).await;
+            }
+        });
+    }
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let (began_at, cpu_before) = (Instant::now(), cpu_time(pid));
+    for _ in 0..9 {
+        mine_live(node);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    assert!(consumers.try_join_next().is_none(), "a consumer failed");
+    (cpu_time(pid) - cpu_before).as_secs_f64() / began_at.elapsed().as_secs_f64()
+}
+
+async fn serve(project: &Project) -> (Running, Duration) {
+    let (began_at, running) = (Instant::now(), project.spawn("run"));
+    eventually(async || {
+        get_json(&project.url("/v1/index/logs?limit=1"))
+            .await
+            .and_then(|(status, _)| (status == 200).then_some(()).ok_or(String::new()))
+    })
+    .await;
+    (running, began_at.elapsed())
+}
+
+/// Each figure's name and value, at one size.
+async fn figures(logs: u64) -> Vec<(&'static str, String)> {
+    let (node, project, replica) =
+        (node(logs).await, Project::new(built("counterfoil")), Project::new(built("counterfoil")));
+    let (blocks, port) = (node.chain().tip_height(), project.port);
+    let millis = |time: Duration| format!("{:.1}", time.as_secs_f64() * 1e3);
+    let (whole, megabytes) =
+        (|rate: f64| format!("{rate:.0}"), |bytes: Option<u64>| (bytes.unwrap_or(0) / 1_000_000).to_string());
+    project.configure(&format!(
+        "[chains.main]\nkind = \"evm\"\nrpc = \"{}\"\nindex = \"index\"\npoll_interval_ms = 10\n",
+        node.url()
+    ));
+    replica.configure(&format!(
+        "[chains.main]\nkind = \"evm\"\nupstream = \"{}\"\nindex = \"index\"\n",
+        project.url("/chains/main")
+    ));
+    let ingest = process(project.command(&["run", "--once"])).await;
+
+    let index = Index::new("main", project.path("index"), LogCatalog::new([]));
+    index.open(0).await.expect("the index");
+    let (logs, everything) =
+        (index.snapshot().expect("the index").record_count() as f64, LogFilter::from(Selector::default()));
+    let recent_height = blocks.saturating_sub(15_000);
+    let mut figures = vec![
+        ("Logs", whole(logs)),
+        ("Ingest from JSON-RPC, logs/s", whole(logs / ingest.wall.as_secs_f64())),
+        ("Its peak memory, MB", megabytes(ingest.peak_bytes)),
+        ("On disk, bytes a log", whole(folder_bytes(&project.path("index")) as f64 / logs)),
+        ("200 scattered events, in process, ms", millis(scattered_time(&index))),
+        (
+            "Every log, in process, events/s",
+            whole(stream_rate(index.logs(everything.clone()), recent_height).await),
+        ),
+        (
+            "Every `Transfer` (47% of logs), in process, events/s",
+            whole(stream_rate(index.logs(transfers_of_all()), recent_height).await),
+        ),
+        (
+            "One token (3% of logs), in process, events/s",
+            whole(stream_rate(index.logs(of_address(TOKEN)), recent_height).await),
+        ),
+    ];
+    drop(index);
+
+    let (running, opening) = serve(&project).await;
+    let upstream = Upstream::new(&project.url("/chains/main")).expect("a URL");
+    figures.push(("From process start to the first answer, ms", millis(opening)));
+    figures.push((
+        "Every log, over the feed, events/s",
+        whole(stream_rate(upstream.logs(everything), recent_height).await),
+    ));
+    figures.push(("Every log, as JSON, events/s", whole(json_rate(port).await)));
+    let mut client = Client::connect(port).await;
+    let mut times = Vec::new();
+    for _ in 0..51 {
+        let began_at = Instant::now();
+        client.send(&get(&format!("address={SCATTERED}"))).await;
+        times.push(began_at.elapsed());
+    }
+    figures.push(("200 scattered events, as JSON, ms", millis(median(times))));
+
+    // A log with one topic, and an account: each is common, and no log has both.
+    let sample = node.chain().block(5).expect("a block");
+    let lone_topic = sample.logs.iter().filter(|log| log.topics.len() == 1).map(|log| log.topics[0]);
+    let (event, account) =
+        (commonest(lone_topic), commonest(sample.logs.iter().filter_map(|log| log.topics.get(1).copied())));
+    let (once_busy, never_together) =
+        (format!("address={ONCE_BUSY}"), format!("topic0={event}&topic1={account}"));
+    let began_at = Instant::now();
+    client.send(&get(&never_together)).await;
+    figures.push(("First poll of two common terms that never meet, ms", millis(began_at.elapsed())));
+    for (name, query, height) in [
+        ("Empty polls/s: once-busy contract, oldest cursor", &once_busy, blocks / 10),
+        ("Empty polls/s: once-busy contract, newest cursor", &once_busy, blocks - 100),
+        ("Empty polls/s: two common terms, oldest cursor", &never_together, 1),
+        ("Empty polls/s: two common terms, newest cursor", &never_together, blocks - 100),
+    ] {
+        figures.push((name, whole(poll_rate(port, &format!("{query}&cursor={height}:0")).await)));
+    }
+
+    let replication = process(replica.command(&["run", "--once"])).await;
+    figures.push(("Ingest from an upstream index, logs/s", whole(logs / replication.wall.as_secs_f64())));
+    let [from_commit, from_node] = latency(&node, &project).await;
+    figures.push(("From a commit to a remote consumer's row, ms", millis(from_commit)));
+    figures.push(("From the node to that row, ms", millis(from_node)));
+    figures.push((
+        "10,000 idle consumers, share of a core",
+        format!("{:.2}", idle_load(&node, port, running.id()).await),
+    ));
+    figures.push(("The server's peak memory through all of that, MB", megabytes(peak_bytes(running.id()))));
+    figures
+}
+
+fn commonest(values: impl Iterator<Item = B256>) -> B256 {
+    let values: Vec<_> = values.collect();
+    *values.iter().max_by_key(|value| values.iter().filter(|other| other == value).count()).expect("a value")
+}
+
+pub async fn run(sizes: &[u64]) {
+    let mut columns = Vec::new();
+    for logs in sizes {
+        columns.push(figures(*logs).await);
+    }
+    for (row, (name, _)) in columns[0].iter().enumerate() {
+        println!(
+            "| {name} | {} |",
+            columns.iter().map(|column| column[row].1.as_str()).collect::<Vec<_>>().join(" | ")
+        );
+        if row == 0 {
+            println!("|---|{}", "--:|".repeat(columns.len()));
+        }
+    }
+}

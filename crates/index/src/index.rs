@@ -1,0 +1,419 @@
+//! An index on disk: opening it, filling it, and undoing it.
+
+use crate::{
+    Prepared, Snapshot,
+    read::Budget,
+    store::{
+        directory::Run,
+        manifest::{self, Manifest},
+        writer::{DIRECTORY, SEGMENTS, Writer},
+    },
+};
+use counterfoil_core::{
+    Catalog, Checkpoint, Decode, Decoded, Error, Gather, Head, Pipeline, Question, Result, Sink, SinkProfile,
+    Source, async_trait,
+    local::{Worker, file_error, lock_writer},
+    records::Records,
+};
+use parking_lot::Mutex;
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::{self, File},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread::JoinHandle,
+    time::Duration,
+};
+use tokio::sync::watch;
+
+/// Filters are kept ready, with what is known of them, up to about this much of their text.
+const PREPARED_BYTES: usize = 32 << 20;
+
+/// Sizes that trade speed against memory. They may differ from one run to the next.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// Final blocks are sealed into a segment once there are this many bytes of them.
+    pub segment_bytes: usize,
+    /// The size of a segment's frames, before compression.
+    pub frame_bytes: usize,
+    /// A read ends at the block where its records reach this size.
+    pub page_bytes: usize,
+    /// A read ends at the block where it has looked through this many frames.
+    pub scan_frames: u32,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { segment_bytes: 32 << 20, frame_bytes: 32 << 10, page_bytes: 2 << 20, scan_frames: 8192 }
+    }
+}
+
+/// An index in a folder. Clones share it. One process at a time may have it open.
+#[derive(Clone)]
+pub struct Index(Arc<Shared>);
+
+struct Shared {
+    name: String,
+    folder: PathBuf,
+    catalog: Arc<dyn Catalog>,
+    tuning: Tuning,
+    /// `None` until the index has been opened and has a checkpoint.
+    snapshots: watch::Sender<Option<Arc<Snapshot>>>,
+    /// Why there will be no snapshot, so that consumers need not wait for one.
+    refusal: Mutex<Option<String>>,
+    /// Each by its filter's text, and the size of all those texts.
+    prepared: Mutex<(HashMap<String, Arc<Prepared>>, usize)>,
+    keeper: Worker<Keeper>,
+}
+
+/// Whoever may change the folder. Its fields are dropped in order: the merge ends before the lock goes.
+struct Keeper {
+    merging: Option<Merging>,
+    writer: Arc<Mutex<Option<Writer>>>,
+    lock: Option<File>,
+}
+
+/// The thread that merges the directory's runs. Dropping this stops it.
+struct Merging {
+    cancelled: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Merging {
+    fn drop(&mut self) {
+        self.cancelled.store(true, Relaxed);
+        // A merge that panicked has changed nothing.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Index {
+    /// The index called `name` in `folder`, of the records that `catalog` describes. Nothing is touched
+    /// until it is opened or filled.
+    pub fn new(name: &str, folder: impl AsRef<Path>, catalog: impl Catalog) -> Self {
+        Self::with_tuning(name, folder, catalog, Tuning::default())
+    }
+
+    /// The same, with other than the default sizes.
+    pub fn with_tuning(name: &str, folder: impl AsRef<Path>, catalog: impl Catalog, tuning: Tuning) -> Self {
+        Self(Arc::new(Shared {
+            name: name.to_owned(),
+            folder: folder.as_ref().to_owned(),
+            catalog: Arc::new(catalog),
+            tuning,
+            snapshots: watch::Sender::new(None),
+            refusal: Mutex::default(),
+            prepared: Mutex::default(),
+            keeper: Worker::new(Keeper { merging: None, writer: Arc::default(), lock: None }),
+        }))
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its folder.
+    pub fn folder(&self) -> &Path {
+        &self.0.folder
+    }
+
+    /// The kind of its chain.
+    pub fn kind(&self) -> &'static str {
+        self.0.catalog.kind()
+    }
+
+    /// What the index asks of its chain, if it begins at `start_height`.
+    pub fn question(&self, start_height: u64) -> Question {
+        Question { start_height, selections: Scope(self.0.catalog.scope()).selections(), tables: Vec::new() }
+    }
+
+    /// The stored checkpoint, if any. Changes nothing, and works beside the process that has the index open.
+    pub fn stored(&self) -> Result<Option<Checkpoint>> {
+        Manifest::open(self.folder())?.map(|manifest| Ok(manifest.checkpoint()?.0)).transpose()
+    }
+
+    /// Takes the index's lock, and makes what it already holds readable without waiting for its source.
+    /// Refused if it holds other records than are now asked for, or begins at another height.
+    pub async fn open(&self, start_height: u64) -> Result<()> {
+        let question = self.question(start_height);
+        let opened = async {
+            self.stored()?.map(|stored| stored.question.expect(&question)).transpose()?;
+            self.write(None, |_| Ok(())).await.map(drop)
+        };
+        let opened = opened.await;
+        *self.0.refusal.lock() =
+            opened.as_ref().err().filter(|error| !error.is_transient()).map(Error::to_string);
+        opened
+    }
+
+    /// The pipeline that fills the index from `source`, which must give every record in the catalog's scope.
+    pub fn pipeline<S: Source<Batch = Records>>(
+        &self,
+        source: S,
+    ) -> Pipeline<Decoded<S, impl Decode<Records, Batch = Records> + use<S>>, IndexSink> {
+        Pipeline::new(
+            self.name(),
+            Decoded::new(source, Scope(self.0.catalog.scope())),
+            IndexSink(self.clone()),
+        )
+    }
+
+    /// The index as it is now.
+    pub fn snapshot(&self) -> Result<Arc<Snapshot>> {
+        let missing = || match &*self.0.refusal.lock() {
+            Some(cause) => Error::Refused(format!("the index `{}` cannot be read: {cause}", self.name())),
+            None => Error::Unavailable(format!("the index `{}` holds nothing yet", self.name())),
+        };
+        self.0.snapshots.borrow().clone().ok_or_else(missing)
+    }
+
+    /// Tells of each new snapshot.
+    pub(crate) fn changes(&self) -> watch::Receiver<Option<Arc<Snapshot>>> {
+        self.0.snapshots.subscribe()
+    }
+
+    /// Reads a filter in its chain's JSON form. Refused if it is malformed or asks for what is not held.
+    pub fn prepare(&self, filter: &str) -> Result<Arc<Prepared>> {
+        if let Some(prepared) = self.0.prepared.lock().0.get(filter) {
+            return Ok(prepared.clone());
+        }
+        let Tuning { page_bytes, scan_frames, .. } = self.0.tuning;
+        let budget =
+            Budget { bytes: page_bytes, frames: scan_frames, leaps: scan_frames.saturating_mul(512) };
+        let prepared = Arc::new(Prepared::new(self.0.catalog.query(filter)?, budget));
+        let (kept, bytes) = &mut *self.0.prepared.lock();
+        *bytes += filter.len() + 512;
+        if *bytes > PREPARED_BYTES {
+            (*kept, *bytes) = (HashMap::new(), filter.len());
+        }
+        kept.insert(filter.to_owned(), prepared.clone());
+        Ok(prepared)
+    }
+
+    /// Undoes every block above `height`, final or not, and returns the new checkpoint if there is an index.
+    pub async fn rewind(&self, height: u64) -> Result<Option<Checkpoint>> {
+        let rewound = self.write(None, move |writer| {
+            let mut trail = writer.checkpoint.trail.clone();
+            trail.rewind(height, writer.snapshot.tally(height)?);
+            writer.undo(&writer.checkpoint.next_whole(&trail)).map(|()| writer.checkpoint.clone())
+        });
+        let rewound = rewound.await;
+        // What was learned of final blocks no longer holds.
+        *self.0.prepared.lock() = Default::default();
+        rewound
+    }
+
+    /// Removes the index's files, and no others.
+    pub async fn reset(&self) -> Result<()> {
+        let index = self.clone();
+        self.0
+            .keeper
+            .run(move |keeper| {
+                index.lock(keeper)?;
+                (keeper.merging, *keeper.writer.lock()) = (None, None);
+                index.0.snapshots.send_replace(None);
+                *index.0.prepared.lock() = Default::default();
+                // The manifest goes first, and what is left after a crash is then cleared by the next start.
+                let manifest = ["", "-wal", "-shm"].map(|suffix| {
+                    fs::remove_file(index.folder().join(format!("{}{suffix}", manifest::FILE_NAME)))
+                });
+                let files = [SEGMENTS, DIRECTORY].map(|name| fs::remove_dir_all(index.folder().join(name)));
+                let failure = manifest
+                    .into_iter()
+                    .chain(files)
+                    .filter_map(Result::err)
+                    .find(|error| error.kind() != std::io::ErrorKind::NotFound);
+                failure.map_or(Ok(()), |error| Err(file_error(index.folder(), &error)))
+            })
+            .await
+    }
+
+    fn lock(&self, keeper: &mut Keeper) -> Result<()> {
+        if keeper.lock.is_none() {
+            keeper.lock = Some(lock_writer(&self.folder().join("lock"), self.name())?);
+        }
+        Ok(())
+    }
+
+    /// Runs `change` as the one writer and publishes the result. If there is no index yet it is begun with
+    /// `first`, and failing that nothing is done.
+    async fn write<T: Send + 'static>(
+        &self,
+        first: Option<Checkpoint>,
+        change: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
+    ) -> Result<Option<T>> {
+        let index = self.clone();
+        self.0
+            .keeper
+            .run(move |keeper| {
+                index.lock(keeper)?;
+                let Shared { folder, catalog, tuning, snapshots, .. } = &*index.0;
+                let mut slot = keeper.writer.lock();
+                if slot.is_none() {
+                    let begin = || first.map(|first| Manifest::create(folder, &first)).transpose();
+                    let manifest =
+                        Manifest::open(folder)?.map_or_else(begin, |manifest| Ok(Some(manifest)))?;
+                    *slot = manifest
+                        .map(|manifest| Writer::load(folder, manifest, catalog.clone(), *tuning))
+                        .transpose()?;
+                }
+                let Some(writer) = slot.as_mut() else { return Ok(None) };
+                let outcome = change(writer);
+                snapshots.send_replace(Some(Arc::new(writer.snapshot.clone())));
+                let wants_merge = Run::due_for_merge(&writer.snapshot.runs).is_some();
+                if outcome.is_err() {
+                    // A failed commit may have been made all the same, so the next call reads the manifest afresh.
+                    drop(slot);
+                    keeper.merging = None;
+                    *keeper.writer.lock() = None;
+                } else if wants_merge
+                    && keeper
+                        .merging
+                        .as_ref()
+                        .and_then(|merging| merging.thread.as_ref())
+                        .is_none_or(JoinHandle::is_finished)
+                {
+                    let (cancelled, writer, folder, snapshots) = (
+                        Arc::new(AtomicBool::new(false)),
+                        keeper.writer.clone(),
+                        folder.join(DIRECTORY),
+                        snapshots.clone(),
+                    );
+                    let stop = cancelled.clone();
+                    let thread = Some(std::thread::spawn(move || merge(&folder, &writer, &snapshots, &stop)));
+                    keeper.merging = Some(Merging { cancelled, thread });
+                }
+                outcome.map(Some)
+            })
+            .await
+    }
+}
+
+/// Merges runs until none is due. It holds the writer only to swap them.
+fn merge(
+    folder: &Path,
+    writer: &Mutex<Option<Writer>>,
+    snapshots: &watch::Sender<Option<Arc<Snapshot>>>,
+    cancelled: &AtomicBool,
+) {
+    let due = |writer: &mut Writer| {
+        Some((Run::due_for_merge(&writer.snapshot.runs)?.to_vec(), writer.take_file_id()))
+    };
+    while let Some((runs, id)) = { writer.lock().as_mut().and_then(due) } {
+        let replaced = Run::merge(folder, id, &runs, cancelled).and_then(|merged| {
+            let mut writer = writer.lock();
+            let Some((writer, merged)) = writer.as_mut().zip(merged) else { return Ok(false) };
+            writer.replace_runs(&runs, merged)?;
+            publish_quietly(snapshots, writer.snapshot.clone());
+            Ok(true)
+        });
+        match replaced {
+            Ok(true) => {}
+            Ok(false) => return,
+            Err(error) => {
+                // Reads stay right with more runs, only slower. The pause keeps this from filling the log.
+                tracing::warn!("the index cannot merge its directory for now: {error}");
+                return (0..3000)
+                    .take_while(|_| !cancelled.load(Relaxed))
+                    .for_each(|_| std::thread::sleep(Duration::from_millis(20)));
+            }
+        }
+    }
+}
+
+/// Replaces the snapshot without waking those who wait for new blocks.
+fn publish_quietly(snapshots: &watch::Sender<Option<Arc<Snapshot>>>, snapshot: Snapshot) {
+    snapshots.send_if_modified(|published| {
+        *published = Some(Arc::new(snapshot));
+        false
+    });
+}
+
+/// Passes records through, and says that they are the catalog's scope whichever source gave them.
+struct Scope(String);
+
+impl Decode<Records> for Scope {
+    type Batch = Records;
+
+    fn selections(&self) -> BTreeMap<String, String> {
+        [("index".to_owned(), self.0.clone())].into()
+    }
+
+    fn decode(&self, records: Records) -> Records {
+        records
+    }
+}
+
+/// An index as the sink of the pipeline that fills it.
+pub struct IndexSink(Index);
+
+impl IndexSink {
+    async fn change(
+        &self,
+        checkpoint: &Checkpoint,
+        change: impl FnOnce(&mut Writer, &Checkpoint) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let next = checkpoint.clone();
+        self.0
+            .write(None, move |writer| change(writer, &next))
+            .await?
+            .ok_or_else(|| Error::stale_writer(&checkpoint.pipeline))
+    }
+}
+
+impl From<Index> for IndexSink {
+    fn from(index: Index) -> Self {
+        Self(index)
+    }
+}
+
+#[async_trait]
+impl Sink for IndexSink {
+    type Batch = Records;
+
+    async fn load(&mut self, _: &str) -> Result<Option<Checkpoint>> {
+        let index = self.0.clone();
+        self.0.0.keeper.run(move |_| index.stored()).await
+    }
+
+    async fn claim(&mut self, first: &Checkpoint) -> Result<()> {
+        self.0.write(Some(first.clone()), |_| Ok(())).await.map(drop)
+    }
+
+    async fn commit(&mut self, batch: Records, checkpoint: &Checkpoint) -> Result<()> {
+        self.change(checkpoint, move |writer, checkpoint| writer.apply(&batch, checkpoint)).await
+    }
+
+    async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.change(checkpoint, Writer::undo).await
+    }
+
+    async fn observe(&mut self, head: Option<Head>) {
+        let index = self.0.clone();
+        let observed = self.0.0.keeper.run(move |keeper| {
+            let mut writer = keeper.writer.lock();
+            let Some(Writer { snapshot, .. }) = writer.as_mut() else {
+                index.0.refusal.lock().get_or_insert_with(|| "it stopped before it held anything".into());
+                return Ok(());
+            };
+            let tip_height =
+                head.map_or(0, |head| head.tip_height).max(snapshot.heights.end.saturating_sub(1));
+            if std::mem::replace(&mut snapshot.head.tip_height, tip_height) != tip_height {
+                index.0.snapshots.send_replace(Some(Arc::new(snapshot.clone())));
+            }
+            Ok(())
+        });
+        // Nothing in it can fail.
+        let _ = observed.await;
+    }
+
+    fn profile(&self) -> SinkProfile {
+        // A backfill's commits are large enough to be sealed at once, and never pass through the manifest.
+        let gather = Gather { bytes: self.0.0.tuning.segment_bytes / 8 * 9, linger: Duration::from_secs(2) };
+        SinkProfile { keeps_quiet_blocks: true, gather, ..SinkProfile::default() }
+    }
+}

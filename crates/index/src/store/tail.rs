@@ -1,0 +1,71 @@
+//! The newest blocks, in memory, in a few immutable chunks.
+
+use super::{Extent, Frame, pieces};
+use counterfoil_core::{Catalog, Term, records::Block};
+use std::sync::Arc;
+
+/// A posting in memory is a term above a place within its chunk.
+pub(crate) const PLACE_BITS: u32 = u64::BITS - Term::BITS;
+/// No chunk is made of more than this and one block, which keeps its records within [`PLACE_BITS`].
+pub(crate) const MOST_CHUNK_BYTES: usize = 64 << 20;
+/// Chunks are joined only up to this size, so that a commit at the tip is never held up for long.
+const MOST_JOINED_BYTES: usize = 4 << 20;
+
+/// Whole blocks, one to a frame, with their terms sorted.
+pub(crate) struct Chunk {
+    pub extent: Extent,
+    pub bytes: Vec<u8>,
+    pub frames: Vec<Frame>,
+    pub postings: Vec<u64>,
+}
+
+/// What `bytes`, which hold at least one block, cover, and each block as a frame.
+pub(crate) fn survey(bytes: &[u8], first_ordinal: u64) -> (Extent, Vec<Frame>) {
+    let (mut rest, mut frames, mut records) = (bytes, Vec::new(), 0);
+    while let Some(block) = Block::split_off(&mut rest) {
+        frames.push(Frame {
+            last_height: block.header.height,
+            records_before: records,
+            end_offset: (bytes.len() - rest.len()) as u32,
+        });
+        records += block.records().count() as u32;
+    }
+    let heights = frames[0].last_height..frames[frames.len() - 1].last_height + 1;
+    (Extent { heights, ordinals: first_ordinal..first_ordinal + u64::from(records) }, frames)
+}
+
+/// The sorted postings of the records in `bytes`.
+pub(crate) fn postings(bytes: &[u8], catalog: &dyn Catalog) -> Vec<u64> {
+    let (mut postings, mut terms) = (Vec::with_capacity(bytes.len() / 40), Vec::new());
+    for (record, place) in super::blocks(bytes).flat_map(|block| block.records()).zip(0u64..) {
+        assert!(place >> PLACE_BITS == 0, "a chunk's size bounds its records");
+        terms.clear();
+        catalog.terms(record, &mut terms);
+        postings.extend(terms.iter().map(|term| term.key() << PLACE_BITS | place));
+    }
+    postings.sort_unstable();
+    postings.dedup();
+    postings
+}
+
+/// Adds the blocks in `bytes`, whose first record has `first_ordinal`, to `tail`.
+///
+/// The newest chunks are joined while they are alike in size, so there are few of them to look in.
+pub(crate) fn extend(
+    tail: &mut Vec<Arc<Chunk>>,
+    bytes: &[u8],
+    mut first_ordinal: u64,
+    catalog: &dyn Catalog,
+) {
+    for piece in pieces(bytes, MOST_CHUNK_BYTES) {
+        let mut bytes = piece.to_vec();
+        while let Some(last) = tail.pop_if(|last| {
+            last.bytes.len() <= bytes.len() * 2 && last.bytes.len() + bytes.len() <= MOST_JOINED_BYTES
+        }) {
+            (bytes, first_ordinal) = ([&last.bytes[..], &bytes].concat(), last.extent.ordinals.start);
+        }
+        let (extent, frames) = survey(&bytes, first_ordinal);
+        first_ordinal = extent.ordinals.end;
+        tail.push(Arc::new(Chunk { extent, frames, postings: postings(&bytes, catalog), bytes }));
+    }
+}

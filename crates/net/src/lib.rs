@@ -1,0 +1,162 @@
+//! The HTTP client of every Counterfoil source: a time limit on each request, a size limit on each
+//! answer, and no part of a URL but its host in any message.
+
+pub use reqwest::{self, Method, RequestBuilder, Response, StatusCode};
+pub use url::Url;
+
+use counterfoil_core::{Error, Result, causes};
+use std::time::Duration;
+
+/// A server, by a URL that may hold a key.
+#[derive(Clone)]
+pub struct Remote {
+    http: reqwest::Client,
+    url: Url,
+    /// What it is and where, such as "the node at example.org".
+    label: String,
+    secrets: Vec<String>,
+}
+
+/// Why a request gave no whole answer.
+#[derive(Debug)]
+pub enum Trouble {
+    /// The answer is larger than this many bytes.
+    TooLarge(usize),
+    /// The connection failed or ran out of time.
+    Transport(reqwest::Error),
+}
+
+impl Trouble {
+    /// Whether the server took the request, and then too long over it.
+    pub fn is_slow_answer(&self) -> bool {
+        matches!(self, Self::Transport(error) if error.is_timeout() && !error.is_connect())
+    }
+}
+
+impl From<reqwest::Error> for Trouble {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Transport(error.without_url())
+    }
+}
+
+impl std::fmt::Display for Trouble {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::TooLarge(bytes) => write!(f, "sent an answer larger than {} MiB", bytes >> 20),
+            Self::Transport(error) => write!(f, "did not answer: {}", causes(error)),
+        }
+    }
+}
+
+/// A whole answer.
+pub struct Answer {
+    /// Its status.
+    pub status: StatusCode,
+    /// How long it asks us to wait.
+    pub retry_after: Option<Duration>,
+    /// Its body, decompressed.
+    pub body: Vec<u8>,
+}
+
+impl Remote {
+    /// The server at an `http(s)://` URL. `role` says in messages what it is, such as "node".
+    pub fn new(role: &str, url: &str, timeout: Duration) -> Result<Self> {
+        let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = url
+            .ok_or_else(|| Error::Refused(format!("the {role}'s URL must start with http:// or https://")))?;
+        let parts = url
+            .path()
+            .split('/')
+            .chain(url.query().unwrap_or_default().split(['&', '=']))
+            .chain([url.username()]);
+        // Short parts are words such as `v2` or `chains`, and would garble messages if they were hidden.
+        let secrets = parts.filter(|part| part.len() >= 8).chain(url.password()).map(str::to_owned).collect();
+        // Another part of the program may have chosen a provider already, which is as good.
+        #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes to the build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut http = reqwest::Client::builder().timeout(timeout).connect_timeout(Duration::from_secs(10));
+        if url.scheme() == "http" {
+            // Loading the system's certificates costs more than the rest of a start.
+            http = http.tls_certs_only([]);
+        }
+        let http = http
+            .build()
+            .map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", causes(&error))))?;
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        Ok(Self {
+            http,
+            label: format!("the {role} at {}{port}", url.host_str().unwrap_or_default()),
+            url,
+            secrets,
+        })
+    }
+
+    /// Takes `user:password@` out of the URL, and returns the password, or the user if there is none.
+    pub fn take_token(&mut self) -> Option<String> {
+        let token =
+            Some(self.url.password().unwrap_or(self.url.username())).filter(|token| !token.is_empty())?;
+        let token = percent_encoding::percent_decode_str(token).decode_utf8_lossy().into_owned();
+        let _ = self.url.set_password(None).and(self.url.set_username(""));
+        self.hide(&token);
+        Some(token)
+    }
+
+    /// Keeps `secret` out of messages too.
+    pub fn hide(&mut self, secret: &str) {
+        self.secrets.extend((!secret.is_empty()).then(|| secret.to_owned()));
+    }
+
+    /// A request to the URL, with `route` after its path and `query` after its own.
+    pub fn request(&self, method: Method, route: &str, query: Option<&str>) -> RequestBuilder {
+        let mut url = self.url.clone();
+        if !route.is_empty() {
+            url.set_path(&format!("{}/{route}", self.url.path().trim_end_matches('/')));
+        }
+        if let Some(query) = query {
+            url.set_query(Some(&self.url.query().map_or(query.to_owned(), |own| format!("{own}&{query}"))));
+        }
+        self.http.request(method, url)
+    }
+
+    /// `what` the server did, as one short line that is safe to show.
+    pub fn describe(&self, what: impl ToString) -> String {
+        let what = self.secrets.iter().fold(what.to_string(), |text, secret| text.replace(secret, "***"));
+        let what: String = what.chars().map(|c| if c.is_control() { ' ' } else { c }).take(400).collect();
+        format!("{} {}", self.label, what.trim_end())
+    }
+
+    /// The error for `what` the server did, where waiting is the cure.
+    pub fn unavailable(&self, what: impl ToString) -> Error {
+        Error::Unavailable(self.describe(what))
+    }
+}
+
+/// Sends `request`, and reads at most `most_bytes` of its answer.
+pub async fn fetch(request: RequestBuilder, most_bytes: usize) -> Result<Answer, Trouble> {
+    read(request.send().await?, most_bytes).await
+}
+
+/// Reads at most `most_bytes` of `response`.
+pub async fn read(mut response: Response, most_bytes: usize) -> Result<Answer, Trouble> {
+    let announced_bytes = response.content_length().unwrap_or(0) as usize;
+    if announced_bytes > most_bytes {
+        return Err(Trouble::TooLarge(most_bytes));
+    }
+    let mut body = Vec::with_capacity(announced_bytes);
+    while let Some(chunk) = response.chunk().await? {
+        if body.len() + chunk.len() > most_bytes {
+            return Err(Trouble::TooLarge(most_bytes));
+        }
+        body.extend_from_slice(&chunk);
+    }
+    let retry_after =
+        response.headers().get("retry-after").and_then(|value| parse_retry_after(value.to_str().ok()?));
+    Ok(Answer { status: response.status(), retry_after, body })
+}
+
+/// `Retry-After` is whole seconds, or an HTTP date.
+fn parse_retry_after(text: &str) -> Option<Duration> {
+    let until =
+        |time: std::time::SystemTime| time.duration_since(std::time::SystemTime::now()).unwrap_or_default();
+    text.trim().parse().map(Duration::from_secs).or_else(|_| httpdate::parse_http_date(text).map(until)).ok()
+}

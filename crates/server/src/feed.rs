@@ -1,0 +1,75 @@
+//! `/chains/{name}/feed`.
+
+use crate::reply::{Refusal, answer};
+use axum::{
+    Json, Router,
+    extract::{
+        Query, State,
+        rejection::{BytesRejection, QueryRejection},
+    },
+    response::Response,
+    routing::get,
+};
+use bytes::Bytes;
+use counterfoil_core::{BlockHash, BlockRef, Page, records::Records};
+use counterfoil_index::{
+    Index,
+    feed::{self, Info, LONGEST_WAIT_MS, VERSION},
+};
+use serde::Deserialize;
+use std::time::Duration;
+
+pub(crate) fn routes(base: &str, index: &Index) -> Router {
+    Router::new().route(&format!("{base}/feed"), get(info).post(page)).with_state(index.clone())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct About {
+    height: Option<u64>,
+    hash: Option<BlockHash>,
+}
+
+async fn info(
+    State(index): State<Index>,
+    about: Result<Query<About>, QueryRejection>,
+) -> Result<Json<Info>, Refusal> {
+    let block = match about.map_err(|rejection| Refusal::invalid(rejection.body_text()))?.0 {
+        About { height: Some(height), hash: Some(hash) } => Some(BlockRef { height, hash }),
+        About { height: None, hash: None } => None,
+        _ => return Err(Refusal::invalid("give both `height` and `hash`, or neither")),
+    };
+    let snapshot = index.snapshot()?;
+    Ok(Json(Info {
+        version: VERSION,
+        network: snapshot.network.clone(),
+        first_height: snapshot.heights.start,
+        scanned_height: snapshot.heights.clone().next_back(),
+        head: snapshot.head,
+        standing: block.map(|block| snapshot.standing(block)).transpose()?,
+    }))
+}
+
+async fn page(State(index): State<Index>, body: Result<Bytes, BytesRejection>) -> Result<Response, Refusal> {
+    let body = body?;
+    let request: feed::Request<'_> = serde_json::from_slice(&body)
+        .map_err(|error| Refusal::invalid(format!("the request is malformed: {error}")))?;
+    if request.version != VERSION {
+        return Err(Refusal::invalid(format!(
+            "this server speaks version {VERSION} of the feed, not {}. Upgrade the older side",
+            request.version
+        )));
+    }
+    let (prepared, span, every_block) =
+        (index.prepare(request.filter.get())?, request.span(), request.every_block);
+    let wait = Duration::from_millis(request.wait_ms.min(LONGEST_WAIT_MS));
+    drop(body);
+    // A page that stops short of the head is news even with no match: the client has more to ask for.
+    let is_dull = |page: &Page<Records>| {
+        page.batch.record_count() == 0
+            && page
+                .end()
+                .is_none_or(|end| !every_block && end.next_height >= span.limit_exclusive(&page.head))
+    };
+    answer("application/octet-stream", feed::encode(&index.next_page(&prepared, span, wait, is_dull).await?))
+}
