@@ -1,6 +1,9 @@
 //! The index, on a chain shaped like Ethereum's.
 
-use crate::measure::{built, cpu_time, median, peak_bytes, process};
+use crate::{
+    http::{Client, LOAD_TIME, json_rate},
+    measure::{built, cpu_time, folder_bytes, median, peak_bytes, print_columns, process},
+};
 use counterfoil::{
     Cursor, Position, Shutdown, Step, Stream, StreamOptions,
     evm::{EvmChain, LogCatalog, LogFilter, LogSource, Rpc, Selector},
@@ -11,15 +14,10 @@ use counterfoil_sim::{Chain, Content, Node, NodeLimits, Rng, TOKEN, TRANSFER_SIG
 use counterfoil_testkit::{Project, Running, eventually, get_json};
 use serde_json::json;
 use std::{
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::TcpStream,
-    task::JoinSet,
-};
+use tokio::task::JoinSet;
 
 const LOGS_PER_BLOCK: u64 = 320;
 /// Busy in the first tenth of the chain, and silent after.
@@ -29,7 +27,7 @@ const SCATTERED: Address = address!("0x0000000000000000000000000000000000000200"
 /// Has one event in each block that is mined at the tip.
 const LIVE: Address = address!("0x00000000000000000000000000000000000011fe");
 const IDLE_CONSUMERS: usize = 10_000;
-const LOAD_TIME: Duration = Duration::from_secs(2);
+const FEED: &str = "/chains/main/feed";
 
 fn chain(logs: u64) -> Chain {
     let (blocks, ordinary) = (logs / LOGS_PER_BLOCK, mainnet(LOGS_PER_BLOCK));
@@ -58,11 +56,6 @@ fn of_address(address: Address) -> LogFilter {
 
 fn transfers_of_all() -> LogFilter {
     Selector::event([], keccak256("Transfer(address,address,uint256)")).into()
-}
-
-fn folder_bytes(path: &Path) -> u64 {
-    let Ok(entries) = path.read_dir() else { return path.metadata().map_or(0, |file| file.len()) };
-    entries.map(|entry| folder_bytes(&entry.expect("an entry").path())).sum()
 }
 
 /// Events a second through the library's stream, over the last `blocks` blocks.
@@ -128,55 +121,18 @@ pub async fn layouts() {
     }
 }
 
-/// One keep-alive connection, with as little work on this side as can be.
-struct Client(BufReader<TcpStream>, Vec<u8>);
-
-impl Client {
-    async fn connect(port: u16) -> Self {
-        Self(
-            BufReader::with_capacity(
-                1024,
-                TcpStream::connect(("127.0.0.1", port)).await.expect("a connection"),
-            ),
-            Vec::new(),
-        )
-    }
-
-    async fn send(&mut self, request: &str) -> &[u8] {
-        let Self(socket, body) = self;
-        socket.write_all(request.as_bytes()).await.expect("a request");
-        let (mut line, mut length) = (String::new(), 0);
-        socket.read_line(&mut line).await.expect("a status");
-        assert!(line.contains(" 200 "), "{line}");
-        while line.len() > 2 {
-            line.clear();
-            socket.read_line(&mut line).await.expect("a header");
-            length = line
-                .strip_prefix("content-length: ")
-                .map_or(length, |digits| digits.trim().parse().expect("a length"));
-        }
-        body.resize(length, 0);
-        socket.read_exact(body).await.expect("a body");
-        body
-    }
-}
-
-fn get(query: &str) -> String {
-    format!("GET /v1/index/logs?{query} HTTP/1.1\r\nHost: localhost\r\n\r\n")
-}
-
 /// Empty polls a second, on eight connections.
 async fn poll_rate(port: u16, query: &str) -> f64 {
     let mut clients = JoinSet::new();
     // A search that is capped goes on where it left off, so the first few polls do the work for all.
-    while !String::from_utf8_lossy(Client::connect(port).await.send(&get(query)).await)
+    while !String::from_utf8_lossy(Client::connect(port).await.get(query).await)
         .starts_with(r#"{"logs":[],"next_cursor":null"#)
     {}
-    for request in std::iter::repeat_n(get(query), 8) {
+    for request in std::iter::repeat_n(query.to_owned(), 8) {
         clients.spawn(async move {
             let (mut client, began_at, mut polls) = (Client::connect(port).await, Instant::now(), 0);
             while began_at.elapsed() < LOAD_TIME {
-                client.send(&request).await;
+                client.get(&request).await;
                 polls += 1;
             }
             polls
@@ -185,33 +141,9 @@ async fn poll_rate(port: u16, query: &str) -> f64 {
     clients.join_all().await.iter().sum::<u64>() as f64 / LOAD_TIME.as_secs_f64()
 }
 
-/// Rows a second as JSON pages of 1,000, each asked for after the last.
-async fn json_rate(port: u16) -> f64 {
-    let (mut client, began_at, mut cursor, mut rows) =
-        (Client::connect(port).await, Instant::now(), String::new(), 0);
-    while began_at.elapsed() < LOAD_TIME {
-        let body = client.send(&get(&format!("limit=1000&cursor={cursor}"))).await;
-        let end = String::from_utf8_lossy(&body[body.len() - 300..]);
-        cursor = end
-            .split("\"next_cursor\":\"")
-            .nth(1)
-            .and_then(|rest| rest.split('"').next())
-            .expect("a cursor")
-            .to_owned();
-        rows += 1000;
-    }
-    f64::from(rows) / began_at.elapsed().as_secs_f64()
-}
-
+/// What the feed's client sends when it has caught up.
 fn waiting_request(filter: &LogFilter, next_height: u64) -> String {
-    let body = format!(
-        r#"{{"version":1,"filter":{},"next_height":{next_height},"wait_ms":3000}}"#,
-        filter.to_json()
-    );
-    format!(
-        "POST /chains/main/feed HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    )
+    format!(r#"{{"version":1,"filter":{},"next_height":{next_height},"wait_ms":4500}}"#, filter.to_json())
 }
 
 fn mine_live(node: &Node) {
@@ -248,7 +180,7 @@ async fn latency(node: &Node, server: &Project) -> [Duration; 2] {
         tokio::time::sleep(Duration::from_millis(30 + height % 10)).await;
         let mined_at = Instant::now();
         mine_live(node);
-        client.send(&waiting_request(&of_address(LIVE), height)).await;
+        client.post(FEED, &waiting_request(&of_address(LIVE), height)).await;
         let (committed_at, row_at) = (Instant::now(), row_seen.await.expect("a row"));
         times.push([row_at.saturating_duration_since(committed_at), row_at - mined_at]);
     }
@@ -266,11 +198,11 @@ async fn idle_load(node: &Node, port: u16, pid: u32) -> f64 {
         let request = waiting_request(&filter, node.chain().tip_height() + 1);
         consumers.spawn(async move {
             loop {
-                client.send(&request).await;
+                client.post(FEED, &request).await;
             }
         });
     }
-    tokio::time::sleep(Duration::from_secs(3)).await;
+    tokio::time::sleep(Duration::from_secs(5)).await;
     let (began_at, cpu_before) = (Instant::now(), cpu_time(pid));
     for _ in 0..9 {
         mine_live(node);
@@ -342,12 +274,12 @@ async fn figures(logs: u64) -> Vec<(&'static str, String)> {
         "Every log, over the feed, events/s",
         whole(stream_rate(upstream.logs(everything), recent_height).await),
     ));
-    figures.push(("Every log, as JSON, events/s", whole(json_rate(port).await)));
+    figures.push(("Every log, as JSON, events/s", whole(json_rate(port, "logs?").await)));
     let mut client = Client::connect(port).await;
     let mut times = Vec::new();
     for _ in 0..51 {
         let began_at = Instant::now();
-        client.send(&get(&format!("address={SCATTERED}"))).await;
+        client.get(&format!("logs?address={SCATTERED}")).await;
         times.push(began_at.elapsed());
     }
     figures.push(("200 scattered events, as JSON, ms", millis(median(times))));
@@ -358,9 +290,9 @@ async fn figures(logs: u64) -> Vec<(&'static str, String)> {
     let (event, account) =
         (commonest(lone_topic), commonest(sample.logs.iter().filter_map(|log| log.topics.get(1).copied())));
     let (once_busy, never_together) =
-        (format!("address={ONCE_BUSY}"), format!("topic0={event}&topic1={account}"));
+        (format!("logs?address={ONCE_BUSY}"), format!("logs?topic0={event}&topic1={account}"));
     let began_at = Instant::now();
-    client.send(&get(&never_together)).await;
+    client.get(&never_together).await;
     figures.push(("First poll of two common terms that never meet, ms", millis(began_at.elapsed())));
     for (name, query, height) in [
         ("Empty polls/s: once-busy contract, oldest cursor", &once_busy, blocks / 10),
@@ -394,13 +326,5 @@ pub async fn run(sizes: &[u64]) {
     for logs in sizes {
         columns.push(figures(*logs).await);
     }
-    for (row, (name, _)) in columns[0].iter().enumerate() {
-        println!(
-            "| {name} | {} |",
-            columns.iter().map(|column| column[row].1.as_str()).collect::<Vec<_>>().join(" | ")
-        );
-        if row == 0 {
-            println!("|---|{}", "--:|".repeat(columns.len()));
-        }
-    }
+    print_columns(&columns);
 }

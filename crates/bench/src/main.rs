@@ -1,16 +1,18 @@
 //! The benchmarks. Run them with `scripts/bench [NAME...]`, on Linux. Each prints a Markdown table whose
 //! rows were measured side by side.
 
+mod http;
 mod index;
 mod measure;
+mod stacks;
 mod transfers;
 mod undo;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const NAMES: [&str; 8] =
-    ["sqlite", "postgres", "clickhouse", "parquet", "balances", "undo", "layouts", "index"];
+const NAMES: [&str; 9] =
+    ["sqlite", "postgres", "clickhouse", "parquet", "balances", "undo", "layouts", "index", "stacks"];
 
 #[tokio::main]
 async fn main() {
@@ -35,6 +37,7 @@ async fn main() {
             "layouts" => index::layouts().await,
             "index" => index::run(&[5_000_000, 50_000_000]).await,
             "index-small" => index::run(&[5_000_000]).await,
+            "stacks" => stacks::run().await,
             _ => panic!("there is no benchmark `{name}`; there are {NAMES:?}"),
         }
     }

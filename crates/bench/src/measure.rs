@@ -1,7 +1,7 @@
 //! Timing a process from start to exit.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
@@ -114,5 +114,23 @@ impl Comparison {
             );
         }
         println!();
+    }
+}
+
+pub fn folder_bytes(path: &Path) -> u64 {
+    let Ok(entries) = path.read_dir() else { return path.metadata().map_or(0, |file| file.len()) };
+    entries.map(|entry| folder_bytes(&entry.expect("an entry").path())).sum()
+}
+
+/// Prints the same named figures at several sizes, side by side. The first is the heading.
+pub fn print_columns(columns: &[Vec<(&str, String)>]) {
+    for (row, (name, _)) in columns[0].iter().enumerate() {
+        println!(
+            "| {name} | {} |",
+            Vec::from_iter(columns.iter().map(|column| column[row].1.as_str())).join(" | ")
+        );
+        if row == 0 {
+            println!("|---|{}", "--:|".repeat(columns.len()));
+        }
     }
 }

@@ -57,6 +57,11 @@ pub trait Catalog: Send + Sync + 'static {
     /// Adds the terms of `record` to `terms`.
     fn terms(&self, record: Record<'_>, terms: &mut Vec<Term>);
 
+    /// Whether `record` is kept raw because it did not decode. Such records count as rejects in health.
+    fn is_unreadable(&self, _record: Record<'_>) -> bool {
+        false
+    }
+
     /// Reads a filter in the chain's JSON form. Fails with [`Error::Refused`](crate::Error::Refused) if
     /// it is malformed, or asks for records that are not held.
     fn query(&self, filter: &str) -> Result<Box<dyn Query>>;

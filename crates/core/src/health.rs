@@ -187,7 +187,13 @@ impl Health {
     }
 
     /// The consumer has dealt with a page, and would be caught up at `limit_exclusive`.
-    pub(crate) fn page_handled(&self, trail: &Trail, mut head: Head, limit_exclusive: u64) {
+    pub(crate) fn page_handled(
+        &self,
+        trail: &Trail,
+        mut head: Head,
+        limit_exclusive: u64,
+        concern: Option<String>,
+    ) {
         let mut facts = self.facts.lock();
         let caught_up = trail.cursor().next_height >= limit_exclusive;
         if caught_up {
@@ -198,13 +204,16 @@ impl Health {
         }
         facts.see(head);
         facts.goal_height = limit_exclusive.checked_sub(1);
-        if facts.news_at.elapsed() > facts.patience {
+        if facts.news_at.elapsed() > facts.patience && concern.is_none() {
             // A frozen source's answers bring no news, so they do not count as pages.
             let height = if caught_up { head.tip_height } else { facts.scanned_height.unwrap_or(0) };
             let reason = format!("the source has stood at block {height}. Check that it is syncing");
             return self.enter(&mut facts, State::SourceStalled, Some(reason));
         }
         facts.page_at = Instant::now();
+        if concern.is_some() && caught_up {
+            return self.enter(&mut facts, State::SourceBehind, concern);
+        }
         let tailing = facts.caught_up_at.is_some_and(|at| at.elapsed() < TAILING_GRACE);
         self.enter(&mut facts, if tailing { State::Tailing } else { State::Backfilling }, None);
     }

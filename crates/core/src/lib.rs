@@ -4,12 +4,15 @@
 //! This crate knows no chain, no database and no HTTP.
 
 mod backoff;
+mod batch;
 mod catalog;
 mod checkpoint;
+mod decode;
 mod error;
 mod events;
 mod fork;
 mod health;
+pub mod json;
 pub mod local;
 mod pipeline;
 mod position;
@@ -22,8 +25,10 @@ pub mod table;
 mod trail;
 
 pub use async_trait::async_trait;
+pub use batch::{Batch, Tally};
 pub use catalog::{Catalog, Plan, Query, Searchable, Term};
 pub use checkpoint::{Checkpoint, OwnedTable, Question};
+pub use decode::{Decode, Decoded};
 pub use error::{BoxError, Error, Failure, Result, causes};
 pub use events::{Events, Located};
 pub use fork::{Divergence, find_divergence};
@@ -31,7 +36,7 @@ pub use health::{Health, Report, State};
 pub use pipeline::Pipeline;
 pub use position::{BlockHash, BlockRef, Cursor, Position};
 pub use sink::{Sink, SinkProfile};
-pub use source::{Batch, Decode, Decoded, Head, Network, Page, Reader, Source, Span, Standing, Tally};
+pub use source::{Head, Network, Page, Reader, Source, Span, Standing};
 pub use stream::{Gather, Step, Stream, StreamOptions};
 pub use tokio_util::sync::CancellationToken as Shutdown;
 pub use trail::Trail;

@@ -16,7 +16,7 @@ const MOST_BLOCKS_REWALKED: u64 = 10_000;
 pub struct Pipeline<S, K> {
     source: Arc<S>,
     sink: K,
-    start_height: u64,
+    start_height: Option<u64>,
     options: StreamOptions,
     health: Health,
     backoff: Backoff,
@@ -40,7 +40,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         Self {
             source,
             sink,
-            start_height: 0,
+            start_height: Some(0),
             options,
             health,
             backoff,
@@ -52,7 +52,12 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
     }
 
     /// The first height to copy, inclusive.
-    pub fn start_height(mut self, height: u64) -> Self {
+    pub fn start_height(self, height: u64) -> Self {
+        self.start_height_or_first(Some(height))
+    }
+
+    /// The same, but with `None` it is the first that the source holds when the pipeline first runs.
+    pub fn start_height_or_first(mut self, height: Option<u64>) -> Self {
         self.start_height = height;
         self
     }
@@ -99,10 +104,11 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         self.health.clone()
     }
 
-    /// What the pipeline asks of its chain.
-    pub fn question(&self) -> Question {
-        let tables = self.sink.profile().tables;
-        Question { start_height: self.start_height, selections: self.source.selections(), tables }
+    /// What the pipeline asks of its chain, given what is `stored`.
+    pub fn question(&self, stored: Option<&Checkpoint>) -> Question {
+        let start_height =
+            self.start_height.or(stored.map(|stored| stored.question.start_height)).unwrap_or(0);
+        Question { start_height, selections: self.source.selections(), tables: self.sink.profile().tables }
     }
 
     /// Runs until the work is done, `shutdown` is cancelled, or something needs a person. Outages of
@@ -137,6 +143,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
     async fn converge(&mut self, shutdown: &Shutdown) -> Result<()> {
         let Some(opened) = shutdown.run_until_cancelled(self.open()).await else { return Ok(()) };
         let mut stored = opened?;
+        self.source.release(stored.trail.floor()).await?;
         let (trail, network) = (stored.trail.clone(), Some(stored.network.clone()));
         let mut stream = Stream::resume(self.source.clone(), trail, self.options, self.health(), network);
 
@@ -146,6 +153,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
                     if self.needs_commit(&stored, stream.trail()) {
                         stored = self.successor(&stored, stream.trail());
                         self.deadline.watch(self.sink.commit(page.batch, &stored)).await?;
+                        self.source.release(stored.trail.floor()).await?;
                         self.backoff.reset();
                     }
                     self.sink.observe(Some(page.head)).await;
@@ -184,11 +192,14 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
     /// Takes the writer's place, after making sure that doing so harms nothing.
     async fn open(&mut self) -> Result<Checkpoint> {
         let name = self.health.name().to_owned();
-        let question = self.question();
+
         let found = self.deadline.watch(self.sink.load(&name)).await?;
+        let mut question = self.question(found.as_ref());
         if let Some(found) = &found {
             found.question.expect(&question)?;
             self.health.stored(&found.trail);
+        } else if self.start_height.is_none() {
+            question.start_height = self.source.first_height().await?;
         }
         let first = Checkpoint::first(&name, self.source.network().await?, question);
         let belongs = |stored: &Checkpoint| {

@@ -180,6 +180,19 @@ impl Records {
         }
     }
 
+    /// Counts in its tallies, as rejects too, the records that `is_reject` picks. Nothing may be added after.
+    pub fn count_rejects(&mut self, is_reject: impl Fn(Record<'_>) -> bool) {
+        let counts: Vec<_> = self
+            .blocks()
+            .map(|block| block.records().filter(|record| is_reject(*record)).count() as u64)
+            .collect();
+        let mut rejects = 0;
+        for (slot, count) in self.slots.iter_mut().zip(counts) {
+            rejects += count;
+            slot.through.rejects = rejects;
+        }
+    }
+
     /// Removes every block, and keeps the room.
     pub fn clear(&mut self) {
         self.bytes.clear();

@@ -1,6 +1,6 @@
 //! Where events come from.
 
-use crate::{BlockHash, BlockRef, Cursor, Error, Position, Result};
+use crate::{Batch, BlockHash, BlockRef, Cursor, Error, Result};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::Arc};
@@ -23,6 +23,22 @@ pub trait Source: Send + Sync + 'static {
 
     /// Which chain this is, asked afresh.
     async fn network(&self) -> Result<Network>;
+
+    /// The first height that it holds, for a consumer that begins wherever its source does.
+    async fn first_height(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// What holds its tip back though it answers, such as a gap, for health to show.
+    fn concern(&self) -> Option<String> {
+        None
+    }
+
+    /// Hears that its consumer holds everything before `floor` for good. A source that keeps blocks for that one
+    /// consumer may then let them go.
+    async fn release(&self, _floor: Cursor) -> Result<()> {
+        Ok(())
+    }
 
     /// The tip and the finalized block, at most about a second old.
     async fn head(&self) -> Result<Head>;
@@ -213,104 +229,6 @@ impl Network {
     }
 }
 
-/// The events of a page, in whatever form suits its sink.
-pub trait Batch: Default + Send + Sync + 'static {
-    /// Counts the events at or below `height`.
-    fn tally(&self, height: u64) -> Tally;
-
-    /// About how much memory the batch holds. Queues are bounded by this.
-    fn size_bytes(&self) -> usize;
-
-    /// Adds the events of later blocks.
-    fn append(&mut self, later: Self);
-}
-
-/// A count of events, and the place of the last.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
-    /// The last event, a rejected one included.
-    pub last: Option<Position>,
-    /// Events that were delivered.
-    pub events: u64,
-    /// Events that were kept raw because they would not decode.
-    pub rejects: u64,
-}
-
-impl Tally {
-    /// The tally of both sets of events.
-    pub fn plus(self, other: Self) -> Self {
-        Self {
-            last: self.last.max(other.last),
-            events: self.events + other.events,
-            rejects: self.rejects + other.rejects,
-        }
-    }
-}
-
-/// Turns one kind of batch into another. It cannot fail: no event may stop a pipeline.
-pub trait Decode<Raw>: Send + Sync + 'static {
-    /// What comes out.
-    type Batch: Batch;
-
-    /// What is selected, by name. This replaces the raw source's own account.
-    fn selections(&self) -> BTreeMap<String, String>;
-
-    /// Decodes one page's events, keeping their order.
-    fn decode(&self, raw: Raw) -> Self::Batch;
-}
-
-/// A source whose pages pass through a decoder.
-pub struct Decoded<S, D> {
-    source: S,
-    decoder: Arc<D>,
-}
-
-impl<S, D> Decoded<S, D> {
-    /// Decodes every page of `source`.
-    pub fn new(source: S, decoder: D) -> Self {
-        Self { source, decoder: Arc::new(decoder) }
-    }
-}
-
-#[async_trait]
-impl<S: Source, D: Decode<S::Batch>> Source for Decoded<S, D> {
-    type Batch = D::Batch;
-
-    fn selections(&self) -> BTreeMap<String, String> {
-        self.decoder.selections()
-    }
-
-    fn walks(&self) -> bool {
-        self.source.walks()
-    }
-
-    async fn network(&self) -> Result<Network> {
-        self.source.network().await
-    }
-
-    async fn head(&self) -> Result<Head> {
-        self.source.head().await
-    }
-
-    async fn standing(&self, block: BlockRef) -> Result<Standing> {
-        self.source.standing(block).await
-    }
-
-    fn read(&self, span: Span) -> Box<dyn Reader<Batch = D::Batch>> {
-        Box::new(Decoded { source: self.source.read(span), decoder: self.decoder.clone() })
-    }
-}
-
-#[async_trait]
-impl<Raw: Send, D: Decode<Raw>> Reader for Decoded<Box<dyn Reader<Batch = Raw>>, D> {
-    type Batch = D::Batch;
-
-    async fn next(&mut self) -> Result<Page<D::Batch>> {
-        let Page { batch, blocks, unmarked_end_height, head } = self.source.next().await?;
-        Ok(Page { batch: self.decoder.decode(batch), blocks, unmarked_end_height, head })
-    }
-}
-
 #[async_trait]
 impl<B: Batch> Source for Arc<dyn Source<Batch = B>> {
     type Batch = B;
@@ -325,6 +243,18 @@ impl<B: Batch> Source for Arc<dyn Source<Batch = B>> {
 
     async fn network(&self) -> Result<Network> {
         (**self).network().await
+    }
+
+    async fn first_height(&self) -> Result<u64> {
+        (**self).first_height().await
+    }
+
+    fn concern(&self) -> Option<String> {
+        (**self).concern()
+    }
+
+    async fn release(&self, floor: Cursor) -> Result<()> {
+        (**self).release(floor).await
     }
 
     async fn head(&self) -> Result<Head> {

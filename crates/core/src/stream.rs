@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 /// load balancer's stale backend looks just like one, for a moment.
 const SHORTER_BRANCH_PATIENCE: Duration = Duration::from_secs(5);
 
-const MOST_EXTRA_GATHERING: Duration = Duration::from_millis(200);
+const MOST_PAGES_JOINED: usize = 64;
 
 /// What a stream reads, and when it ends.
 #[derive(Clone, Copy, Debug, Default)]
@@ -121,7 +121,7 @@ impl<S: Source> Stream<S> {
         self.health.stored(&self.trail);
         if let Some(head) = self.head {
             let limit_exclusive = self.span().limit_exclusive(&head);
-            self.health.page_handled(&self.trail, head, limit_exclusive);
+            self.health.page_handled(&self.trail, head, limit_exclusive, self.source.concern());
             if self.is_finished(head, limit_exclusive) {
                 return Ok(None);
             }
@@ -169,17 +169,14 @@ impl<S: Source> Stream<S> {
         }
         let (span, Gather { bytes, linger }) = (self.span(), self.options.gather);
         let pages = self.pages.get_or_insert_with(|| Prefetch::spawn(self.source.read(span)));
+        let mut joined = 0;
         loop {
             let next = match &self.gathered {
                 None => Some(pages.next().await),
-                Some((page, _)) if page.batch.size_bytes() >= bytes || !is_partial(page, &span) => None,
+                Some((page, _)) if page.batch.size_bytes() >= bytes => None,
                 // Pages that are ready are joined at no cost in time, but a fast source must not starve the sink.
-                Some((_, deadline))
-                    if pages.has_page_ready() && Instant::now() < *deadline + MOST_EXTRA_GATHERING =>
-                {
-                    Some(pages.next().await)
-                }
-                Some((_, deadline)) if Instant::now() < *deadline => {
+                Some(_) if pages.has_page_ready() && joined < MOST_PAGES_JOINED => Some(pages.next().await),
+                Some((page, deadline)) if is_partial(page, &span) && Instant::now() < *deadline => {
                     timeout_at(*deadline, pages.next()).await.ok()
                 }
                 Some(_) => None,
@@ -187,6 +184,7 @@ impl<S: Source> Stream<S> {
             match (next, self.gathered.take()) {
                 (Some(Ok(next)), None) => self.gathered = Some((next, Instant::now() + linger)),
                 (Some(Ok(next)), Some((mut page, deadline))) => {
+                    joined += 1;
                     page.append(next);
                     self.gathered = Some((page, deadline));
                 }

@@ -9,6 +9,8 @@ pub use alloy_sol_types as sol_types;
 pub use counterfoil_core::*;
 pub use counterfoil_evm as evm;
 pub use counterfoil_index as index;
+pub use counterfoil_server::{IpNet, Observer};
 pub use counterfoil_sinks as sinks;
+pub use counterfoil_stacks as stacks;
 pub use progress::init_logging;
 pub use runner::{RunError, Runner};

@@ -3,7 +3,7 @@
 use crate::progress;
 use counterfoil_core::{Failure, Pipeline, Shutdown, Sink, Source, records::Records};
 use counterfoil_index::{Index, IndexSink};
-use counterfoil_server::Server;
+use counterfoil_server::{Observer, Server};
 use futures::future::{BoxFuture, FutureExt, join_all};
 use std::{io, net::SocketAddr};
 use tokio::net::TcpListener;
@@ -42,6 +42,7 @@ pub struct Runner {
     /// Those that fill an index and end on catching up. They go first, so that its consumers find it full.
     first_jobs: Vec<Job>,
     server: Server,
+    observers: Vec<(SocketAddr, Observer)>,
     /// The address, and whether the run may go on without it.
     listen: Option<(SocketAddr, bool)>,
 }
@@ -74,6 +75,12 @@ impl Runner {
     pub fn serve_index(mut self, index: Index) -> Self {
         self.server.indexes.push((index, None));
         self.jobs.push(Box::new(|shutdown| Box::pin(shutdown.cancelled_owned().map(Ok))));
+        self
+    }
+
+    /// Takes a Stacks node's pushes at `address`.
+    pub fn observer(mut self, address: SocketAddr, observer: Observer) -> Self {
+        self.observers.push((address, observer));
         self
     }
 
@@ -110,6 +117,13 @@ impl Runner {
         let of_indexes = self.server.indexes.iter().filter_map(|(_, health)| health.clone());
         let healths = of_indexes.chain(self.server.pipelines.iter().cloned()).collect();
         let _progress = AbortOnDropHandle::new(tokio::spawn(progress::show(healths)));
+        let mut observers = Vec::new();
+        for (address, observer) in self.observers {
+            let listener =
+                TcpListener::bind(address).await.map_err(|error| RunError::Listen(address, error))?;
+            tracing::info!("taking a node's pushes on {}", listener.local_addr().unwrap_or(address));
+            observers.push(AbortOnDropHandle::new(tokio::spawn(observer.serve(listener))));
+        }
         let _server = match self.listen {
             None => None,
             Some((address, optional)) => match TcpListener::bind(address).await {

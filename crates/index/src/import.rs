@@ -38,8 +38,8 @@ pub struct Import {
     finality_depth: u64,
 }
 
-/// The lines of a file, parsed.
-struct Lines {
+/// The lines of a file, gzipped or plain.
+pub struct Lines {
     path: PathBuf,
     file: Box<dyn BufRead + Send>,
     line: Vec<u8>,
@@ -47,7 +47,8 @@ struct Lines {
 }
 
 impl Lines {
-    fn open(path: &Path) -> Result<Self> {
+    /// Opens the file at `path`.
+    pub fn open(path: &Path) -> Result<Self> {
         let open = || {
             let mut file = BufReader::with_capacity(1 << 20, File::open(path)?);
             io::Result::Ok(match file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
@@ -63,23 +64,33 @@ impl Lines {
         Ok(Self { path: path.to_owned(), file, line: Vec::new(), number: 0 })
     }
 
-    /// Moves to the next line. False at the end.
-    fn advance(&mut self) -> Result<bool> {
-        self.line.clear();
-        self.number += 1;
-        match self.file.by_ref().take(MOST_LINE_BYTES).read_until(b'\n', &mut self.line) {
-            Ok(length) if length as u64 == MOST_LINE_BYTES => {
-                Err(self.mistake(format!("it is longer than {} MiB", MOST_LINE_BYTES >> 20)))
+    /// The next line that `parse` makes something of; `None` at the end. An error names its line.
+    pub fn next_parsed<T>(
+        &mut self,
+        parse: impl Fn(&[u8]) -> Result<Option<T>, String>,
+    ) -> Result<Option<T>> {
+        loop {
+            self.line.clear();
+            self.number += 1;
+            match self
+                .file
+                .by_ref()
+                .take(MOST_LINE_BYTES)
+                .read_until(b'\n', &mut self.line)
+                .map_err(|error| self.mistake(error))? as u64
+            {
+                0 => return Ok(None),
+                MOST_LINE_BYTES => {
+                    return Err(self.mistake(format!("it is longer than {} MiB", MOST_LINE_BYTES >> 20)));
+                }
+                _ => {}
             }
-            Ok(length) => Ok(length > 0),
-            Err(error) => Err(self.mistake(error)),
-        }
-    }
-
-    fn block(&self, parse: &Parse) -> Result<Option<RecordedBlock>> {
-        match self.line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.line).trim_ascii() {
-            [] => Ok(None),
-            line => parse(line).map_err(|cause| self.mistake(cause)),
+            let line = self.line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.line).trim_ascii();
+            if !line.is_empty()
+                && let Some(parsed) = parse(line).map_err(|cause| self.mistake(cause))?
+            {
+                return Ok(Some(parsed));
+            }
         }
     }
 
@@ -104,8 +115,7 @@ impl Import {
         // Each block by its hash, with its line if its records are there.
         let (mut lines, mut seen) = (Lines::open(path)?, HashMap::<BlockHash, (Header, Option<u64>)>::new());
         let (mut tip, mut lowest_height) = (None::<Header>, u64::MAX);
-        while lines.advance()? {
-            let Some((header, records)) = lines.block(&parse)? else { continue };
+        while let Some((header, records)) = lines.next_parsed(&parse)? {
             let line = &mut seen.entry(header.hash).or_insert((header, None)).1;
             *line = line.or(records.map(|_| lines.number));
             tip = tip.filter(|tip| tip.height > header.height).or(Some(header));
@@ -245,13 +255,12 @@ impl Replay {
                 Some(lines) => lines,
                 None => self.lines.insert(Lines::open(&self.import.path)?),
             };
-            while lines.number < line && lines.advance()? {
-                let Some((header, Some(records))) = lines.block(&*self.import.parse)? else { continue };
-                if header.height >= height
-                    && self.import.entry(header.height) == Some(&(header, lines.number))
-                {
-                    self.early.insert(header.height, records);
-                }
+            while lines.number < line
+                && let Some((header, records)) = lines.next_parsed(&*self.import.parse)?
+            {
+                let is_wanted = header.height >= height
+                    && self.import.entry(header.height) == Some(&(header, lines.number));
+                self.early.extend(records.filter(|_| is_wanted).map(|records| (header.height, records)));
             }
             page.batch.append(
                 self.early

@@ -128,7 +128,7 @@ impl Index {
 
     /// What the index asks of its chain, if it begins at `start_height`.
     pub fn question(&self, start_height: u64) -> Question {
-        Question { start_height, selections: Scope(self.0.catalog.scope()).selections(), tables: Vec::new() }
+        Question { start_height, selections: Scope(self.0.catalog.clone()).selections(), tables: Vec::new() }
     }
 
     /// The stored checkpoint, if any. Changes nothing, and works beside the process that has the index open.
@@ -137,11 +137,15 @@ impl Index {
     }
 
     /// Takes the index's lock, and makes what it already holds readable without waiting for its source.
-    /// Refused if it holds other records than are now asked for, or begins at another height.
-    pub async fn open(&self, start_height: u64) -> Result<()> {
-        let question = self.question(start_height);
+    /// Refused if it holds other records than are now asked for, or begins at another height than one
+    /// that is given.
+    pub async fn open(&self, start_height: impl Into<Option<u64>>) -> Result<()> {
+        let start_height = start_height.into();
+        let is_asked_for = |stored: Checkpoint| {
+            stored.question.expect(&self.question(start_height.unwrap_or(stored.question.start_height)))
+        };
         let opened = async {
-            self.stored()?.map(|stored| stored.question.expect(&question)).transpose()?;
+            self.stored()?.map(is_asked_for).transpose()?;
             self.write(None, |_| Ok(())).await.map(drop)
         };
         let opened = opened.await;
@@ -157,7 +161,7 @@ impl Index {
     ) -> Pipeline<Decoded<S, impl Decode<Records, Batch = Records> + use<S>>, IndexSink> {
         Pipeline::new(
             self.name(),
-            Decoded::new(source, Scope(self.0.catalog.scope())),
+            Decoded::new(source, Scope(self.0.catalog.clone())),
             IndexSink(self.clone()),
         )
     }
@@ -334,16 +338,17 @@ fn publish_quietly(snapshots: &watch::Sender<Option<Arc<Snapshot>>>, snapshot: S
 }
 
 /// Passes records through, and says that they are the catalog's scope whichever source gave them.
-struct Scope(String);
+struct Scope(Arc<dyn Catalog>);
 
 impl Decode<Records> for Scope {
     type Batch = Records;
 
     fn selections(&self) -> BTreeMap<String, String> {
-        [("index".to_owned(), self.0.clone())].into()
+        [("index".to_owned(), self.0.scope())].into()
     }
 
-    fn decode(&self, records: Records) -> Records {
+    fn decode(&self, mut records: Records) -> Records {
+        records.count_rejects(|record| self.0.is_unreadable(record));
         records
     }
 }

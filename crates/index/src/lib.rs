@@ -11,7 +11,7 @@ mod read;
 mod source;
 mod store;
 
-pub use import::{Import, RecordedBlock};
+pub use import::{Import, Lines, RecordedBlock};
 pub use index::{Index, IndexSink, Tuning};
 pub use read::{Found, Prepared};
 pub use store::{Fork, Snapshot};

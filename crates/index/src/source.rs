@@ -107,6 +107,10 @@ impl Source for Local {
         Ok(self.index.snapshot()?.network.clone())
     }
 
+    async fn first_height(&self) -> Result<u64> {
+        self.network().await.and(self.index.snapshot()).map(|snapshot| snapshot.heights.start)
+    }
+
     async fn head(&self) -> Result<Head> {
         Ok(self.index.snapshot()?.head)
     }

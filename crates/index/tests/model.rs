@@ -302,12 +302,20 @@ async fn run(rng: &mut Rng) -> usize {
                 standing == Standing::Canonical
                     || (standing == Standing::Unknown && model.blocks[height as usize].1.is_empty())
             );
+            // The index may have gone back further than it had to, to a block that it had marked.
             let told: Vec<_> = snapshot
                 .forks_at(height)
                 .iter()
                 .map(|fork| fork.first.height..fork.last.height + 1)
                 .collect();
-            assert_eq!(told, forks.iter().filter(|fork| fork.contains(&height)).cloned().collect::<Vec<_>>());
+            assert!(told.iter().all(|told| told.contains(&height)
+                && forks.iter().any(|fork| fork.end == told.end && fork.start >= told.start)));
+            assert!(
+                forks
+                    .iter()
+                    .filter(|fork| fork.contains(&height))
+                    .all(|fork| told.iter().any(|told| told.end == fork.end))
+            );
         }
     }
     let count = |name| folder.path().join(name).read_dir().unwrap().count();

@@ -1,8 +1,9 @@
 //! Connections that are closed when their client stops reading, so that it pins no memory.
 
+use axum::{extract::connect_info::Connected, serve::IncomingStream};
 use std::{
     io::{self, IoSlice},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -32,6 +33,16 @@ impl axum::serve::Listener for Listener {
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
         self.0.local_addr()
+    }
+}
+
+/// The address of a connection's client.
+#[derive(Clone)]
+pub(crate) struct Peer(pub IpAddr);
+
+impl Connected<IncomingStream<'_, Listener>> for Peer {
+    fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
+        Self(stream.remote_addr().ip().to_canonical())
     }
 }
 

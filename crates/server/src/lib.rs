@@ -4,8 +4,13 @@ mod connection;
 mod feed;
 mod health;
 mod logs;
+mod observer;
 mod pages;
 mod reply;
+mod stacks;
+
+pub use ipnet::IpNet;
+pub use observer::Observer;
 
 use axum::{
     Router,
@@ -44,7 +49,9 @@ impl Server {
             routes = routes.merge(feed::routes(&base, index));
             // With one index, its pages are also where a client of a single chain expects them.
             for base in [base.as_str()].into_iter().chain((self.indexes.len() == 1).then_some("")) {
-                routes = routes.merge(logs::routes(&format!("{base}/v1/index"), index));
+                let pages =
+                    if index.kind() == counterfoil_stacks::KIND { stacks::routes } else { logs::routes };
+                routes = routes.merge(pages(&format!("{base}/v1/index"), index));
             }
         }
         routes = routes.fallback(not_found);

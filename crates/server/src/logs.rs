@@ -1,7 +1,7 @@
 //! `/v1/index/logs`: an EVM index as JSON pages.
 
 use crate::{
-    pages::{Json, Parameters, Window, page},
+    pages::{List, Parameters, Window, page, time_json},
     reply::Refusal,
 };
 use axum::{
@@ -11,7 +11,7 @@ use axum::{
     routing::get,
 };
 use bytes::Bytes;
-use counterfoil_core::{Position, records::Records};
+use counterfoil_core::{json::Json, records::Records};
 use counterfoil_evm::Log;
 use counterfoil_index::Index;
 
@@ -53,9 +53,15 @@ async fn by_body(
 }
 
 async fn logs(index: &Index, filter: &str, mut parameters: Parameters<'_>) -> Result<Response, Refusal> {
-    let (window, shown) = (Window::take(&mut parameters)?, parameters.take_fields(FIELDS, &FIELDS[..2])?);
+    let (window, asked) = (Window::take(&mut parameters)?, parameters.take_fields(|| FIELDS.into())?);
     parameters.finish()?;
-    page(index, filter, window, "logs", move |json, records| write_rows(json, records, shown)).await
+    let shown = FIELDS.map(|name| asked.as_ref().is_none_or(|asked| asked.iter().any(|asked| asked == name)));
+    let list = List { key: "logs", indexes: 0..u64::MAX, tells_of_forks: true };
+    page(index, filter, window, list, move |json, records, _| {
+        write_rows(json, records, shown);
+        Ok(())
+    })
+    .await
 }
 
 fn write_rows(json: &mut Json, records: &Records, shown: [bool; 10]) {
@@ -69,13 +75,10 @@ fn write_rows(json: &mut Json, records: &Records, shown: [bool; 10]) {
             of_block.raw(",\"block_hash\":").hex(&block.header.hash.0);
         }
         if block_time {
-            of_block.raw(",\"block_time\":").time(&block);
+            of_block.raw(",\"block_time\":").raw(&time_json(&block));
         }
         for log in block.records().filter_map(Log::read) {
-            json.raw("{\"cursor\":")
-                .cursor(Position { height: block.header.height, index: log.log_index })
-                .0
-                .extend(&of_block.0);
+            json.raw("{\"cursor\":").cursor(block.header.height, log.log_index).0.extend(&of_block.0);
             if transaction_hash {
                 json.raw(",\"transaction_hash\":").hex(log.transaction_hash.as_slice());
             }

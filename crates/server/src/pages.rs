@@ -4,12 +4,13 @@ use crate::reply::{Refusal, answer};
 use axum::response::Response;
 use chrono::{DateTime, SecondsFormat};
 use counterfoil_core::{
-    Batch, Position,
+    Batch, Error, Position,
+    json::Json,
     records::{Block, Records},
 };
 use counterfoil_index::{Fork, Found, Index, Snapshot};
 use serde_json::{Value, json};
-use std::{borrow::Cow, time::SystemTime};
+use std::{borrow::Cow, ops::Range, time::SystemTime};
 
 const DEFAULT_ROWS: usize = 200;
 const MOST_ROWS: usize = 1000;
@@ -55,19 +56,20 @@ impl<'a> Parameters<'a> {
         self.take(name)?.map(parse).transpose()
     }
 
-    /// Which of `known` to show. Those in `always` are shown whatever is asked.
-    pub fn take_fields<const N: usize>(
+    /// The fields asked for, if not all. Each must be one of those that `known` lists.
+    pub fn take_fields(
         &mut self,
-        known: [&str; N],
-        always: &[&str],
-    ) -> Result<[bool; N], Refusal> {
-        let Some(asked) = self.take_list("fields")? else { return Ok([true; N]) };
+        known: impl FnOnce() -> Vec<&'static str>,
+    ) -> Result<Option<Vec<String>>, Refusal> {
+        let Some((asked, known)) = self.take_list("fields")?.map(|asked| (asked, known())) else {
+            return Ok(None);
+        };
         match asked.iter().find(|name| !known.contains(&name.as_str())) {
             Some(unknown) => Err(Refusal::invalid(format!(
                 "there is no field `{unknown}`; there are {}",
                 known.join(", ")
             ))),
-            None => Ok(known.map(|name| always.contains(&name) || asked.iter().any(|asked| asked == name))),
+            None => Ok(Some(asked)),
         }
     }
 
@@ -114,135 +116,133 @@ impl Window {
         Ok(Self { cursor: cursor.map(position).transpose()?, from_height, to_height, rows })
     }
 
-    /// The first position wanted. With no bound given, that is the index's own first.
-    fn first(&self, snapshot: &Snapshot) -> Position {
-        match self.cursor {
-            Some(Position { height, index: END_OF_BLOCK }) => Position::start_of(height + 1),
-            Some(Position { height, index }) => Position { height, index: index + 1 },
-            None => Position::start_of(self.from_height.unwrap_or(snapshot.heights.start)),
+    /// The first record wanted of `list`. With no bound given, that is the index's own first.
+    fn first(&self, list: &List, snapshot: &Snapshot) -> Position {
+        let Some(Position { height, index }) = self.cursor else {
+            return Position::start_of(self.from_height.unwrap_or(snapshot.heights.start));
+        };
+        match list.indexes.start + index + 1 {
+            next if index != END_OF_BLOCK && list.indexes.contains(&next) => Position { height, index: next },
+            _ => Position::start_of(height + 1),
         }
     }
 }
 
-/// Answers with the page of `window` whose rows, under `key`, are what `write_rows` makes of the records
-/// that match `filter`. It must put a comma after each row.
+/// One of the lists that an index serves.
+pub(crate) struct List {
+    /// The key of its rows.
+    pub key: &'static str,
+    /// The record indexes of its rows. A cursor counts from the first.
+    pub indexes: Range<u64>,
+    pub tells_of_forks: bool,
+}
+
+/// Answers with the page of `window` whose rows are what `write_rows` makes of the records that match
+/// `filter`. It must put a comma after each row.
 pub(crate) async fn page(
     index: &Index,
     filter: &str,
     window: Window,
-    key: &'static str,
-    write_rows: impl FnOnce(&mut Json, &Records) + Send + 'static,
+    list: List,
+    write_rows: impl FnOnce(&mut Json, &Records, &Snapshot) -> Result<(), Error> + Send + 'static,
 ) -> Result<Response, Refusal> {
-    let (prepared, snapshot) = (index.prepare(filter)?, index.snapshot()?);
+    let prepared = index.prepare(filter)?;
+    let snapshot = match index.snapshot() {
+        // With no block yet, the page claims no height at all.
+        Err(Error::Unavailable(_)) => {
+            let mut json = Json::default();
+            write_end(json.raw("{\"").raw(list.key).raw("\":["), &list, &window, window.cursor, None, None);
+            return answer("application/json", json.0);
+        }
+        snapshot => snapshot?,
+    };
     let (first, end_height) = (
-        window.first(&snapshot),
+        window.first(&list, &snapshot),
         window.to_height.map_or(u64::MAX, |last| last + 1).min(snapshot.heights.end),
     );
     let body = snapshot.reading(prepared, first, move |snapshot, prepared| {
         let Found { records, end_height: covered_end } =
             snapshot.find(prepared, first, end_height, window.rows)?;
         let next_cursor = match records.tally(u64::MAX).last {
+            Some(last) => Some(Position { index: last.index - list.indexes.start, ..last }),
             // A capped scan claims only what it covered.
             None if covered_end < end_height => {
                 Some(Position { height: covered_end - 1, index: END_OF_BLOCK })
             }
             None => window.cursor.filter(|cursor| cursor.height >= snapshot.heights.end),
-            last => last,
         };
         let mut json = Json(Vec::with_capacity(256 + records.as_bytes().len() * 4));
-        json.raw("{\"").raw(key).raw("\":[");
-        write_rows(&mut json, &records);
-        json.close(b']').raw(",\"next_cursor\":");
-        match next_cursor {
-            Some(cursor) => json.cursor(cursor),
-            None => json.raw("null"),
-        };
-        json.raw(",\"scanned_height\":");
-        match covered_end.checked_sub(1) {
-            Some(height) => json.number(height),
-            None => json.raw("null"),
-        };
-        json.raw(",\"tip\":").tip(snapshot).raw(",\"reorgs\":[");
-        for fork in window.cursor.iter().flat_map(|cursor| snapshot.forks_at(cursor.height)) {
-            json.value(&reorg(fork, snapshot)).raw(",");
-        }
-        json.close(b']').raw("}");
+        write_rows(json.raw("{\"").raw(list.key).raw("\":["), &records, snapshot)?;
+        write_end(&mut json, &list, &window, next_cursor, covered_end.checked_sub(1), Some(snapshot));
         Ok(json.0)
     });
     answer("application/json", body.await?)
 }
 
-fn reorg(Fork { first, last, detected_at_us }: &Fork, snapshot: &Snapshot) -> Value {
+/// Writes all that follows the rows.
+fn write_end(
+    json: &mut Json,
+    list: &List,
+    window: &Window,
+    next_cursor: Option<Position>,
+    scanned_height: Option<u64>,
+    snapshot: Option<&Snapshot>,
+) {
+    json.close(b']').raw(",\"next_cursor\":").value(&next_cursor.map(|cursor| cursor.to_string()));
+    write_tip(json.raw(",\"scanned_height\":").value(&scanned_height).raw(",\"tip\":"), snapshot);
+    if list.tells_of_forks {
+        let reorgs = |(cursor, snapshot): (Position, &Snapshot)| {
+            Vec::from_iter(
+                snapshot.forks_at(cursor.height).into_iter().map(|fork| reorg(fork, list, snapshot)),
+            )
+        };
+        json.raw(",\"reorgs\":").value(&window.cursor.zip(snapshot).map(reorgs).unwrap_or_default());
+    }
+    json.raw("}");
+}
+
+fn reorg(Fork { first, last, detected_at_us }: &Fork, list: &List, snapshot: &Snapshot) -> Value {
     let detected_at = DateTime::from_timestamp_micros(*detected_at_us as i64).unwrap_or_default();
     // The same fork must always have the same id, in the shape of a UUID.
     let (time, place) = (format!("{detected_at_us:018x}"), format!("{:012x}", first.height % (1 << 48)));
+    let last_index = if last.index < list.indexes.end {
+        last.index.saturating_sub(list.indexes.start)
+    } else {
+        END_OF_BLOCK
+    };
     json!({
         "id": format!("{}-{}-4{}-8{}-{place}", &time[..8], &time[8..12], &time[12..15], &time[15..]),
         "detected_at": detected_at.to_rfc3339_opts(SecondsFormat::Micros, true),
         "fork_point_height": first.height,
         "old_index_block_hash": Some(first.hash).filter(|hash| *hash != Default::default()),
         "new_index_block_hash": snapshot.hash_at(first.height).ok().flatten(),
-        "orphaned_range": {"from": format!("{}:0", first.height), "to": last.to_string()},
+        "orphaned_range": {"from": format!("{}:0", first.height), "to": format!("{}:{last_index}", last.height)},
         "new_canonical_tip": format!("{}:0", first.height),
     })
 }
 
-/// JSON being written by hand, since rows are the bulk of what a server does.
-pub(crate) struct Json(pub Vec<u8>);
+/// A block's time to the millisecond, or null if it has none.
+pub(crate) fn time_json(block: &Block<'_>) -> String {
+    let time = i64::try_from(block.header.timestamp)
+        .ok()
+        .filter(|seconds| *seconds > 0)
+        .and_then(|seconds| DateTime::from_timestamp(seconds, 0));
+    time.map_or("null".into(), |time| format!("\"{}\"", time.to_rfc3339_opts(SecondsFormat::Millis, true)))
+}
 
-impl Json {
-    #[inline]
-    pub fn raw(&mut self, text: &str) -> &mut Self {
-        self.0.extend_from_slice(text.as_bytes());
-        self
-    }
-
-    #[inline]
-    pub fn number(&mut self, number: u64) -> &mut Self {
-        self.raw(itoa::Buffer::new().format(number))
-    }
-
-    #[inline]
-    pub fn hex(&mut self, bytes: &[u8]) -> &mut Self {
-        let start = self.raw("\"0x").0.len();
-        self.0.resize(start + bytes.len() * 2, 0);
-        const_hex::encode_to_slice(bytes, &mut self.0[start..]).expect("two digits for each byte");
-        self.raw("\"")
-    }
-
-    #[inline]
-    pub fn cursor(&mut self, position: Position) -> &mut Self {
-        self.raw("\"").number(position.height).raw(":").number(position.index).raw("\"")
-    }
-
-    pub fn value(&mut self, value: &(impl serde::Serialize + ?Sized)) -> &mut Self {
-        serde_json::to_writer(&mut self.0, value).expect("writing to memory");
-        self
-    }
-
-    /// A block's time, to the millisecond, or null if it is not a time.
-    pub fn time(&mut self, block: &Block<'_>) -> &mut Self {
-        let time = i64::try_from(block.header.timestamp)
-            .ok()
-            .and_then(|seconds| DateTime::from_timestamp(seconds, 0));
-        self.value(&time.map(|time| time.to_rfc3339_opts(SecondsFormat::Millis, true)))
-    }
-
-    /// Ends a list or an object whose members each had a comma after them.
-    #[inline]
-    pub fn close(&mut self, bracket: u8) -> &mut Self {
-        self.0.pop_if(|last| *last == b',');
-        self.0.push(bracket);
-        self
-    }
-
-    /// The index's own newest block, since an empty page claims everything up to it.
-    pub fn tip(&mut self, snapshot: &Snapshot) -> &mut Self {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        self.raw("{\"block_height\":").number(snapshot.heights.end.saturating_sub(1));
-        self.raw(",\"finalized_height\":").number(snapshot.head.finalized_height().unwrap_or(0));
-        self.raw(",\"lag_seconds\":")
-            .number(snapshot.newest_time.map_or(0, |time| now.saturating_sub(time)))
-            .raw("}")
-    }
+/// The tip is the index's own newest block, since an empty page claims everything up to it.
+pub(crate) fn write_tip<'j>(json: &'j mut Json, snapshot: Option<&Snapshot>) -> &'j mut Json {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let [height, finalized_height, lag_seconds] = snapshot.map_or([None; 3], |snapshot| {
+        [
+            snapshot.heights.end.checked_sub(1),
+            snapshot.head.finalized_height(),
+            snapshot.newest_time.map(|time| now.saturating_sub(time)),
+        ]
+    });
+    json.raw("{\"block_height\":")
+        .number(height.unwrap_or(0))
+        .raw(",\"finalized_height\":")
+        .number(finalized_height.unwrap_or(0));
+    json.raw(",\"lag_seconds\":").number(lag_seconds.unwrap_or(0)).raw("}")
 }

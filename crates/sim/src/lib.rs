@@ -6,6 +6,7 @@ mod chain;
 mod content;
 mod node;
 mod recording;
+pub mod stacks;
 
 pub use chain::{Block, Chain, Content, SimLog};
 pub use content::{TOKEN, TRANSFER_SIGNATURE, mainnet, transfer, transfers};

@@ -6,17 +6,24 @@ mod text;
 mod wide;
 
 pub use builder::{Cell, ChunkBuilder};
-pub use rows::{Chunk, ColumnView, REJECTS_TABLE, Reject, Rows, Value};
+pub use rows::{Chunk, ColumnView, REJECTS_TABLE, Reject, RejectLog, Rows, Value};
 pub use text::{escape, unescape};
 pub use wide::Wide;
 
 use crate::OwnedTable;
+use heck::ToSnakeCase;
 
 /// Bookkeeping tables and columns start with this.
 pub const RESERVED_PREFIX: &str = "_counterfoil_";
 
 /// The longest name of a table or column. PostgreSQL would cut a longer one in silence.
 pub const MAX_NAME_BYTES: usize = 63;
+
+/// The end of the year 9999, where ISO 8601 stops, in seconds since 1970.
+pub const LATEST_TIME: u64 = 253_402_300_799;
+
+/// PostgreSQL keeps these column names for itself.
+const SYSTEM_COLUMNS: [&str; 6] = ["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
 
 /// What a column holds. Each sink maps these to types that hold every value exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,4 +112,22 @@ pub fn check_name(name: &str) -> Result<(), String> {
     } else {
         Ok(())
     }
+}
+
+/// The column for the field called `field`, which is at `place` among its fellows: its name in snake_case, or
+/// `arg0`, `arg1` … if it has none. A name that `columns` already has gets `_2`, `_3` … after it.
+pub fn free_column_name(field: &str, place: usize, columns: &[Column]) -> Result<String, String> {
+    let stem =
+        Some(field.to_snake_case()).filter(|stem| !stem.is_empty()).unwrap_or_else(|| format!("arg{place}"));
+    let is_free = |name: &String| {
+        !SYSTEM_COLUMNS.contains(&name.as_str()) && columns.iter().all(|column| column.name != *name)
+    };
+    let mut candidates = std::iter::once(stem.clone()).chain((2..).map(|number| format!("{stem}_{number}")));
+    let name = candidates.find(is_free).expect("the candidates never end");
+    if name.len() <= MAX_NAME_BYTES {
+        return Ok(name);
+    }
+    Err(format!(
+        "the column `{name}` is longer than {MAX_NAME_BYTES} bytes, where PostgreSQL would cut it. Give the field a shorter name"
+    ))
 }

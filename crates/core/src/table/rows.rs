@@ -6,7 +6,10 @@ use arrow_array::{
     Array, ArrayRef, BooleanArray, FixedSizeBinaryArray, Int64Array, LargeStringArray, cast::AsArray,
 };
 use ruint::aliases::U256;
-use std::sync::{Arc, LazyLock};
+use std::sync::{
+    Arc, LazyLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 /// Where events that will not decode are kept raw. Pipelines in one database share it.
 pub static REJECTS_TABLE: LazyLock<Arc<Schema>> = LazyLock::new(|| {
@@ -34,7 +37,29 @@ pub struct Reject {
     pub raw: String,
 }
 
+/// Warns of one table's rejects: the 1st, 10th, 100th and so on, which is enough to be seen and never a flood.
+#[derive(Debug, Default)]
+pub struct RejectLog(AtomicU64);
+
+impl RejectLog {
+    /// Counts `reject`, and gives it back.
+    pub fn note(&self, reject: Reject) -> Reject {
+        let (count, Reject { table, position, reason, .. }) = (self.0.fetch_add(1, Relaxed) + 1, &reject);
+        if count == 10u64.pow(count.ilog10()) {
+            tracing::warn!(
+                "{table}: the event at {position} does not decode, and is kept in _counterfoil_rejects ({count} so far): {reason}"
+            );
+        }
+        reject
+    }
+}
+
 impl Reject {
+    /// The reason for an event whose block's time, in `seconds`, the sink cannot hold.
+    pub fn too_late(seconds: u64) -> String {
+        format!("its block's time, {seconds}, is later than the sink can hold")
+    }
+
     /// `rejects` as rows of [`REJECTS_TABLE`], if there are any.
     pub fn chunk(pipeline: &str, rejects: &[Self]) -> Option<Chunk> {
         let mut chunk =

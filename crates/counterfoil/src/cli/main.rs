@@ -36,7 +36,7 @@ enum Command {
         #[command(flatten)]
         one_table: OneTable,
     },
-    /// Run against a built-in simulated chain, with forks and a contract that goes quiet
+    /// Run against built-in simulated chains, with forks and a contract that goes quiet
     Demo(demo::Options),
     /// Show receipts and heights, and what a run would do with each table
     Status {

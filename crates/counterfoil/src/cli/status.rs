@@ -58,18 +58,19 @@ pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
             };
             seen.insert(name, Some((stored.network.clone(), head)));
         }
-        let status = Status::new(&index.question(chain.first_height()), stored, &of_origin, |error| {
-            config.index_failure(name, error)
-        });
+        let status =
+            Status::new(&index.question(chain.first_height().unwrap_or(0)), stored, &of_origin, |error| {
+                config.index_failure(name, error)
+            });
         indexes.insert(
             name,
             Status { chain: name.clone(), sink: format!("index:{}", index.folder().display()), ..status },
         );
     }
     let of_pipeline = async |spec: &PipelineConfig| {
-        let asked = run::pipeline(config, spec)?.question();
         let stored = timeout(SINK_PATIENCE, run::sink(config, spec)?.load(&spec.name)).await;
         let stored = stored.unwrap_or_else(|_| Err(Error::Unavailable("the sink does not answer".into())));
+        let asked = run::pipeline(config, spec)?.question(stored.as_ref().ok().and_then(Option::as_ref));
         let status =
             Status::new(&asked, stored, &seen[&spec.chain], |error| config.failure(&spec.name, error));
         Ok((spec.name.clone(), Status { chain: spec.chain.clone(), sink: spec.sink.to_string(), ..status }))
@@ -89,7 +90,7 @@ pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
 }
 
 async fn look_at_origin(chain: &ChainConfig) -> Seen {
-    let source = run::origin_logs(chain, chain.catalog.filter(), false)?;
+    let source = run::origin_records(chain, run::everything(chain), false)?;
     timeout(SOURCE_PATIENCE, async { source.network().await.ok().zip(source.head().await.ok()) })
         .await
         .ok()?

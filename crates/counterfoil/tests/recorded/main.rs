@@ -1,6 +1,8 @@
 //! Real blocks, from the folder that `COUNTERFOIL_DATA` names.
 
 mod evm;
+mod stacks;
+mod stacks_wire;
 
 use counterfoil_testkit::Project;
 use serde_json::value::RawValue;

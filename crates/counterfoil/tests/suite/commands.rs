@@ -177,11 +177,11 @@ async fn parquet_files_are_named_for_their_blocks_and_clickhouse_reads_them() {
 async fn the_demo_forks_and_goes_quiet() {
     let project = project();
     let running = project.spawn(&format!("demo --listen 127.0.0.1:{}", project.port));
-    let market = project.health("market", json!({"last_delivered_height": 506, "blocks_behind": 0})).await;
+    let market = project.health("market", json!({"checkpoint": "8637064:1", "blocks_behind": 0})).await;
     eventually(async || {
         let health = get_json(&project.url("/health")).await?.1["pipelines"].take();
-        let has_moved_on =
-            health["market"]["scanned_height"].as_u64() > Some(512) && health["token"]["rollbacks"] != 0;
+        let has_moved_on = health["market"]["scanned_height"].as_u64() > Some(8_637_070)
+            && health["token"]["rollbacks"] != 0;
         assert_eq!(
             (&health["market"]["checkpoint"], &health["token"]["rejects"]),
             (&market["checkpoint"], &json!(0))

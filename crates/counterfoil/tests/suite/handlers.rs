@@ -35,7 +35,7 @@ type Transfers = Events<Event<Transfer>>;
 struct Script<T> {
     setup: &'static str,
     declared: &'static [&'static str],
-    statements: Arc<dyn Fn(&T) -> Result<String, BoxError> + Send + Sync>,
+    statements: Statements<T>,
     /// The next height of each safe cursor that the rollback hook was given.
     hook_heights: Arc<Mutex<Vec<u64>>>,
 }
@@ -407,3 +407,5 @@ async fn on_clickhouse_a_set_up_that_cannot_be_undone_is_refused() {
         assert_eq!(store.query("SELECT count() FROM credits").await, [["0"]]);
     }
 }
+
+type Statements<T> = Arc<dyn Fn(&T) -> Result<String, BoxError> + Send + Sync>;

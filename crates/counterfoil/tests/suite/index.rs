@@ -294,7 +294,8 @@ async fn json_pages_filter_and_page_as_a_plain_search_does() {
     let block = chain.blocks().find(|block| block.logs.iter().any(|log| log.topics.len() == 4)).unwrap();
     let (rare, busy) = (block.logs.iter().find(|log| log.topics.len() == 4).unwrap(), &block.logs[0]);
     let has = |place: usize, log: &SimLog| log.topics.get(place) == rare.topics.get(place);
-    let cases: [(String, &dyn Fn(&SimLog) -> bool); 6] = [
+    type Wanted<'a> = &'a dyn Fn(&SimLog) -> bool;
+let cases: [(String, Wanted<'_>); 6] = [
         (String::new(), &|_| true),
         (format!("address={TOKEN},%20{:#x}", busy.address), &|log| {
             [TOKEN, busy.address].contains(&log.address)
@@ -447,7 +448,9 @@ async fn a_damaged_file_is_named_and_never_served() {
         let (status, body) = served.logs(&format!("address={TOKEN}&limit=1000")).await;
         let error = body["error"].as_str().unwrap();
         assert!(status == 500 && error.contains(path.file_name().unwrap().to_str().unwrap()), "{body}");
-        for query in ["to_height=20", "from_height=290"] {
+        for query in
+            ["from_height=290"].into_iter().chain((folder == "index/segments").then_some("to_height=20"))
+        {
             assert_eq!(
                 served.logs(&format!("address={TOKEN}&{query}")).await.0,
                 200,

@@ -30,4 +30,5 @@ mod postgres;
 mod providers;
 mod receipts;
 mod scene;
+mod stacks;
 mod stream;

@@ -13,16 +13,16 @@ use crate::{Log, Selector};
 use counterfoil_core::{
     Position,
     records::{Header, Records},
-    table::Reject,
+    table::{Reject, RejectLog},
 };
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The logs that one table or typed event takes, and what becomes of those that do not fit.
 struct Intake {
     name: String,
     selector: Selector,
     topic_count: usize,
-    reject_count: AtomicU64,
+    rejects: RejectLog,
     /// Whether a log has fitted, or the lack of one has been warned of.
     shape_settled: AtomicBool,
 }
@@ -38,7 +38,13 @@ enum Outcome {
 
 impl Intake {
     fn new(name: &str, selector: Selector, topic_count: usize) -> Self {
-        Self { name: name.into(), selector, topic_count, reject_count: 0.into(), shape_settled: false.into() }
+        Self {
+            name: name.into(),
+            selector,
+            topic_count,
+            rejects: RejectLog::default(),
+            shape_settled: false.into(),
+        }
     }
 
     /// Calls `decode` if `log` is ours and has the right number of topics, and keeps it raw if it is
@@ -61,16 +67,12 @@ impl Intake {
         self.shape_settled.store(true, Relaxed);
         if let Err(reason) = decoded {
             let position = Position { height: header.height, index: log.log_index };
-            let count = self.reject_count.fetch_add(1, Relaxed) + 1;
-            // The 1st, 10th, 100th and so on: enough to be seen, and never a flood.
-            if count == 10u64.pow(count.ilog10()) {
-                tracing::warn!(
-                    "{}: the log at {position} does not decode, and is kept in _counterfoil_rejects ({count} so \
-                     far): {reason}",
-                    self.name
-                );
-            }
-            rejects.push(Reject { table: self.name.clone(), position, reason, raw: log.raw_json() });
+            rejects.push(self.rejects.note(Reject {
+                table: self.name.clone(),
+                position,
+                reason,
+                raw: log.raw_json(),
+            }));
         }
         Outcome::Taken
     }

@@ -7,9 +7,11 @@ use alloy_sol_types::abi::Decoder;
 use counterfoil_core::{
     Decode,
     records::{Header, Records},
-    table::{Cell, ChunkBuilder, Column, ColumnType, MAX_NAME_BYTES, Rows, Schema, check_name},
+    table::{
+        Cell, ChunkBuilder, Column, ColumnType, LATEST_TIME, Reject, Rows, Schema, check_name,
+        free_column_name,
+    },
 };
-use heck::ToSnakeCase;
 use std::{collections::BTreeMap, sync::Arc};
 
 const LOG_COLUMNS: [(&str, ColumnType); 6] = [
@@ -20,10 +22,6 @@ const LOG_COLUMNS: [(&str, ColumnType); 6] = [
     ("log_index", ColumnType::ORDINAL),
     ("contract_address", ColumnType::Text),
 ];
-/// PostgreSQL keeps these column names for itself.
-const SYSTEM_COLUMNS: [&str; 6] = ["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
-/// The end of the year 9999, where ISO 8601 stops.
-const LATEST_TIME: u64 = 253_402_300_799;
 
 /// A table with a row for each log of one event.
 #[derive(Clone, Debug)]
@@ -35,26 +33,11 @@ pub struct EventTable {
 
 impl EventTable {
     /// A table of the event's logs from `addresses`, or from every contract if there are none.
-    ///
-    /// A field's column is its name in snake_case, or `arg0`, `arg1` … by its place if it has none. A name
-    /// that is already taken gets `_2`, `_3` … after it.
     pub fn new(name: &str, signature: Signature, addresses: &[Address]) -> Result<Self, String> {
         check_name(name)?;
         let mut columns: Vec<_> = LOG_COLUMNS.iter().map(|&(name, ty)| Column::new(name, ty)).collect();
         for (place, (input, ty)) in signature.event.inputs.iter().zip(&signature.types).enumerate() {
-            let stem = Some(input.name.to_snake_case()).filter(|stem| !stem.is_empty());
-            let stem = stem.unwrap_or_else(|| format!("arg{place}"));
-            let is_free = |name: &String| {
-                !SYSTEM_COLUMNS.contains(&name.as_str()) && columns.iter().all(|column| column.name != *name)
-            };
-            let mut candidates = std::iter::once(stem.clone()).chain((2..).map(|n| format!("{stem}_{n}")));
-            let name = candidates.find(is_free).expect("the candidates never end");
-            if name.len() > MAX_NAME_BYTES {
-                return Err(format!(
-                    "the column `{name}` is longer than {MAX_NAME_BYTES} bytes, where PostgreSQL would cut it. \
-                     Give the field a shorter name in the signature"
-                ));
-            }
+            let name = free_column_name(&input.name, place, &columns)?;
             let hashed = input.indexed && !value::is_word(ty);
             let note =
                 hashed.then_some("keccak-256 hash of the value: the chain does not log the value itself");
@@ -144,10 +127,7 @@ impl Decode<Records> for TableDecoder {
         let mut row = Vec::new();
         let rejects = distribute(&records, &self.intakes, |place, header, log| {
             if header.timestamp > self.latest_time {
-                return Err(format!(
-                    "its block's time, {}, is later than the sink can hold",
-                    header.timestamp
-                ));
+                return Err(Reject::too_late(header.timestamp));
             }
             self.tables[place].decode(header, log, &mut row).map(|()| chunks[place].push(&row))
         });

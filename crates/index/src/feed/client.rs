@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// How long the server may hold a request. It keeps a quiet consumer's heights under five seconds old.
-const WAIT: Duration = Duration::from_secs(3);
+const WAIT: Duration = Duration::from_millis(4500);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// A page is a few megabytes, and at worst one enormous block.
 const MOST_PAGE_BYTES: usize = 512 << 20;
@@ -122,6 +122,10 @@ impl Source for Feed {
     async fn network(&self) -> Result<Network> {
         let network = self.0.upstream.info(None).await?.network;
         Network::expect_kind(self.0.kind, network.kind()).map(|()| network)
+    }
+
+    async fn first_height(&self) -> Result<u64> {
+        Ok(self.0.upstream.info(None).await?.first_height)
     }
 
     async fn head(&self) -> Result<Head> {

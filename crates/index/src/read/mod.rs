@@ -116,7 +116,8 @@ impl Snapshot {
 
     fn expect_held(&self, height: u64) -> Result<()> {
         let first = self.heights.start;
-        if height >= first {
+        // No chain has a transaction of a user's in its genesis block, and few sources have that block at all.
+        if height >= first || first == 1 {
             return Ok(());
         }
         Err(Error::Refused(format!(

@@ -25,8 +25,8 @@ use std::{
 use zstd::bulk::{Compressor, Decompressor};
 
 const MAGIC: &[u8; 8] = b"CFSEGMT1";
-/// What does not repeat in records is hashes, so higher levels only cost time.
-const COMPRESSION_LEVEL: i32 = -1;
+/// Most of what does not repeat in records is hashes, so higher levels only cost time.
+const COMPRESSION_LEVEL: i32 = 1;
 /// The tables of this many segments are kept in memory, at about 20 kB each.
 const MOST_TABLES_KEPT: usize = 2048;
 
@@ -132,7 +132,7 @@ impl Shelf {
             open.with_file(|_| if is_ours { Ok(()) } else { Err(corrupt()) })?;
             let mut tables = self.tables.lock();
             if tables.len() >= MOST_TABLES_KEPT {
-                tables.retain(|id, _| (id ^ segment.id) % 7 != 0);
+                tables.retain(|id, _| !(id ^ segment.id).is_multiple_of(7));
             }
             tables.insert(segment.id, open.frames.clone());
         }

@@ -11,10 +11,10 @@ use super::{
 };
 use crate::shared::{cannot_undo, declared, literal, quoted, quoted_list};
 use counterfoil_core::{
-    BoxError, Cursor, Error, Events, Located, OwnedTable, async_trait,
+    BoxError, Cursor, Error, Events, Gather, Located, OwnedTable, async_trait,
     table::{Reject, Schema},
 };
-use std::{pin::Pin, sync::Arc};
+use std::{pin::Pin, sync::Arc, time::Duration};
 use tokio_postgres::Transaction;
 
 /// The journal, and also the name of its trigger and that trigger's function.
@@ -79,6 +79,11 @@ fn handler_fault(error: BoxError) -> Fault {
 #[async_trait]
 impl<T: Located> Writer for Handler<T> {
     type Batch = Events<T>;
+
+    /// A handler that sums a batch writes each key once, so in a backfill larger batches are less work.
+    fn gather(&self) -> Gather {
+        Gather { bytes: 64 << 20, linger: Duration::from_secs(1) }
+    }
 
     fn tables(&self) -> Vec<(OwnedTable, Option<Arc<Schema>>)> {
         self.declared.iter().map(|table| (declared(table), None)).collect()

@@ -14,7 +14,7 @@ use crate::{
 };
 use connection::{Server, Session};
 use counterfoil_core::{
-    Batch, Checkpoint, Error, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
+    Batch, Checkpoint, Error, Gather, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
     local::HANDOVER,
     table::{REJECTS_TABLE, Schema},
 };
@@ -27,6 +27,11 @@ pub trait Writer: Send + 'static {
     /// What it writes.
     type Batch: Batch;
 
+    /// How large its commits should be.
+    #[doc(hidden)]
+    fn gather(&self) -> Gather {
+        Gather::default()
+    }
     /// The tables that it owns, each with its schema unless a handler keeps it.
     #[doc(hidden)]
     fn tables(&self) -> Vec<(OwnedTable, Option<Arc<Schema>>)>;
@@ -280,6 +285,7 @@ impl<W: Writer> Sink for Postgres<W> {
         let tables = self.writer.tables().into_iter().map(|(owned, _)| owned).collect();
         SinkProfile {
             tables,
+            gather: self.writer.gather(),
             locator: format!(" --sink {}{schema}", self.server.label),
             ..SinkProfile::default()
         }

@@ -2,6 +2,7 @@
 
 mod handler;
 mod tables;
+mod wal;
 
 pub use handler::Handler;
 pub use rusqlite::{self, Transaction};
@@ -94,6 +95,7 @@ pub struct Sqlite<W = Tables> {
 
 struct State<W> {
     writer: W,
+    wal_copy: wal::WalCopy,
     /// Open only while this is the pipeline's writer.
     connection: Option<Connection>,
     lock: Option<File>,
@@ -116,7 +118,13 @@ impl<W: Writer> Sqlite<W> {
     /// A sink in the file at `path`, which is created when first needed.
     pub fn new(path: impl AsRef<Path>, writer: W) -> Self {
         let tables = writer.tables().into_iter().map(|(owned, _)| owned).collect();
-        let state = State { writer, connection: None, lock: None, turn: turn_at(path.as_ref()) };
+        let state = State {
+            writer,
+            wal_copy: Default::default(),
+            connection: None,
+            lock: None,
+            turn: turn_at(path.as_ref()),
+        };
         Self { path: path.as_ref().to_owned(), tables, state: Worker::new(state) }
     }
 
@@ -237,8 +245,7 @@ impl<W: Writer> Sink for Sqlite<W> {
             let sql = format!("INSERT OR IGNORE INTO {CHECKPOINTS} VALUES (?, ?, NULL, ?)");
             tx.execute(&sql, (&first.pipeline, first.sequence as i64, first.to_json()))?;
             tx.commit()?;
-            // A power cut may lose the last commits, each whole with its receipt; they are then read again.
-            connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
+            connection.execute_batch(wal::SETTINGS)?;
             state.connection = Some(connection);
             Ok(())
         })
@@ -247,9 +254,14 @@ impl<W: Writer> Sink for Sqlite<W> {
 
     async fn commit(&mut self, batch: W::Batch, checkpoint: &Checkpoint) -> Result<()> {
         let checkpoint = checkpoint.clone();
-        self.run(move |State { writer, connection, .. }, _| {
+        self.run(move |State { writer, connection, wal_copy, .. }, path| {
             let connection = connection.as_mut().ok_or_else(|| Error::stale_writer(&checkpoint.pipeline))?;
-            advance(connection, &checkpoint, |tx| writer.write(tx, batch, &checkpoint))
+            let bytes = batch.size_bytes();
+            advance(connection, &checkpoint, |tx| {
+                writer.write(tx, batch, &checkpoint).inspect(|()| wal_copy.finish())
+            })?;
+            *wal_copy = wal::WalCopy::start(path, bytes);
+            Ok(())
         })
         .await
     }

@@ -1,92 +1,169 @@
 //! A chain's section: where its blocks come from, and its index.
 
-use super::{Mistake, check_addresses, checked, file, file::Text, refuse};
+use super::{
+    Mistake, checked,
+    file::{self, OneOrMore, Shorthand, Text},
+    parse_listen, refuse,
+    tables::check_addresses,
+};
 use counterfoil::{
+    IpNet,
     evm::{LogCatalog, Rpc, RpcOptions},
     index::{Index, Tuning, feed::Upstream},
+    stacks::{Secondlayer, StacksCatalog},
 };
-use std::{path::Path, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    time::Duration,
+};
 use toml::Spanned;
 
 pub struct ChainConfig {
+    pub family: Family,
     /// `None` for an index that only `import` fills.
     pub origin: Option<Origin>,
     pub index: Option<Index>,
-    /// What the index holds.
-    pub catalog: LogCatalog,
     /// As the config gives it.
     pub start_height: Option<u64>,
     pub finality_depth: Option<u64>,
     pub stall_after: Option<Duration>,
 }
 
+pub enum Family {
+    /// With the logs that its index holds.
+    Evm(LogCatalog),
+    Stacks,
+}
+
 /// Where a chain's blocks come from.
 pub enum Origin {
     Rpc(Rpc),
     Upstream(Upstream),
+    Secondlayer(Secondlayer),
+    /// Where a node pushes, and who else than this machine may.
+    Observer(SocketAddr, Vec<IpNet>),
 }
 
 impl ChainConfig {
-    /// The chain's first height. Unless the config gives one, an index that exists keeps its own.
-    pub fn first_height(&self) -> u64 {
+    /// The chain's first height. Unless the config gives one, an index that exists keeps its own. `None` for a
+    /// Stacks chain that begins wherever its source does.
+    pub fn first_height(&self) -> Option<u64> {
         // An index that cannot be read says so when it is opened.
         let of_index = || Some(self.index.as_ref()?.stored().ok()??.question.start_height);
-        self.start_height.or_else(of_index).unwrap_or(0)
+        self.start_height.or_else(of_index).or(matches!(self.family, Family::Evm(_)).then_some(0))
     }
 
-    pub(super) fn check(name: &Text, file: file::Chain, directory: &Path) -> Result<Self, Mistake> {
-        if !file.kind.get_ref().trim().eq_ignore_ascii_case("evm") {
-            return refuse(&file.kind, "the kind must be \"evm\"");
-        }
-        let defaults = RpcOptions::default();
-        let finality_depth = file.finality_depth.as_ref().map(|depth| depth.get_ref().0);
-        let poll_interval =
-            positive(file.poll_interval_ms)?.map_or(defaults.poll_interval, Duration::from_millis);
-        let origin = match (&file.rpc, &file.upstream, &file.finality_depth) {
-            (Some(_), Some(url), _) => {
-                return refuse(url, "a chain has one source. Remove `rpc` or `upstream`");
-            }
-            (_, Some(_), Some(depth)) => {
-                return refuse(depth, "finality is the upstream's to decide. Set this in its config");
-            }
-            (Some(url), ..) => Some(Origin::Rpc(checked(url, |url| {
-                Rpc::with_options(url, RpcOptions { finality_depth, poll_interval, ..defaults })
-            })?)),
-            (_, Some(url), _) => Some(Origin::Upstream(checked(url, |url| Upstream::new(url))?)),
-            _ if file.index.is_some() => None,
-            _ => return refuse(name, "this chain has no source. Add rpc = \"https://…\", or upstream"),
-        };
+    pub(super) fn check(name: &Text, mut file: file::Chain, directory: &Path) -> Result<Self, Mistake> {
         let (folder, addresses, segment_kib) =
-            match file.index.map(|index| (index.span(), index.into_inner())) {
+            match file.index.take().map(|index| (index.span(), index.into_inner())) {
                 None => (None, None, None),
-                Some((span, file::Shorthand::Text(path))) => (Some(Spanned::new(span, path)), None, None),
-                Some((_, file::Shorthand::Full(file::Index { path, addresses, segment_kib }))) => {
+                Some((span, Shorthand::Text(path))) => (Some(Spanned::new(span, path)), None, None),
+                Some((_, Shorthand::Full(file::Index { path, addresses, segment_kib }))) => {
                     (Some(path), addresses, positive(segment_kib)?)
                 }
             };
-        let folder = folder.map(|path| {
-            checked(&path, |path| {
-                Some(path.trim())
-                    .filter(|path| !path.is_empty())
-                    .map(|path| directory.join(path))
-                    .ok_or("this needs a folder's name")
-            })
-        });
+        let family = match (file.kind.get_ref().trim().to_lowercase().as_str(), addresses) {
+            ("evm", addresses) => Family::Evm(LogCatalog::new(check_addresses(addresses)?)),
+            ("stacks", None) => Family::Stacks,
+            ("stacks", Some(addresses)) => {
+                return refuse(&addresses, "a Stacks index holds every contract. Remove `addresses`");
+            }
+            _ => return refuse(&file.kind, "the kind must be \"evm\" or \"stacks\""),
+        };
         let mut tuning = Tuning::default();
         tuning.segment_bytes =
             segment_kib.map_or(tuning.segment_bytes, |kib| kib.min(256 << 10) as usize * 1024);
-        let catalog = LogCatalog::new(check_addresses(addresses)?);
-        Ok(Self {
-            origin,
-            index: folder
-                .transpose()?
-                .map(|folder| Index::with_tuning(name.get_ref(), folder, catalog.clone(), tuning)),
-            catalog,
-            start_height: file.start_height.map(|height| height.get_ref().0),
-            finality_depth,
-            stall_after: positive(file.stall_after_s)?.map(Duration::from_secs),
-        })
+        let index = folder.map(|path| match (directory.join(path.get_ref().trim()), &family) {
+            _ if path.get_ref().trim().is_empty() => refuse(&path, "this needs a folder's name"),
+            (folder, Family::Evm(catalog)) => {
+                Ok(Index::with_tuning(name.get_ref(), folder, catalog.clone(), tuning))
+            }
+            (folder, Family::Stacks) => Ok(Index::with_tuning(name.get_ref(), folder, StacksCatalog, tuning)),
+        });
+        let mut chain = Self {
+            family,
+            origin: None,
+            index: index.transpose()?,
+            start_height: file.start_height.as_ref().map(|height| height.get_ref().0),
+            finality_depth: file.finality_depth.as_ref().map(|depth| depth.get_ref().0),
+            stall_after: positive(file.stall_after_s.take())?.map(Duration::from_secs),
+        };
+        chain.origin = chain.check_origin(name, file)?;
+        Ok(chain)
     }
+
+    fn check_origin(&self, name: &Text, file: file::Chain) -> Result<Option<Origin>, Mistake> {
+        let (is_evm, defaults) = (matches!(self.family, Family::Evm(_)), RpcOptions::default());
+        let choices = if is_evm { "`rpc` or `upstream`" } else { "`observer`, `secondlayer` or `upstream`" };
+        // Each source that is given, with whether it suits the kind and whether finality is ours to decide.
+        let given = [
+            (file.rpc.as_ref().map(Spanned::span), is_evm, true),
+            (file.upstream.as_ref().map(Spanned::span), true, false),
+            (file.secondlayer.as_ref().map(Spanned::span), !is_evm, false),
+            (file.observer.as_ref().map(Spanned::span), !is_evm, true),
+        ];
+        for (place, (span, suits, decides_finality)) in
+            given.into_iter().filter_map(|(span, suits, ours)| Some((span?, suits, ours))).enumerate()
+        {
+            if place > 0 || !suits {
+                return Err(Mistake::at(span, format!("a chain of this kind has one source: {choices}")));
+            }
+            if let Some(depth) = file.finality_depth.as_ref().filter(|_| !decides_finality) {
+                return refuse(depth, "finality is this source's to decide. Remove this line");
+            }
+        }
+        let poll_interval =
+            positive(file.poll_interval_ms)?.map_or(defaults.poll_interval, Duration::from_millis);
+        Ok(Some(if let Some(url) = &file.rpc {
+            Origin::Rpc(checked(url, |url| {
+                Rpc::with_options(
+                    url,
+                    RpcOptions { finality_depth: self.finality_depth, poll_interval, ..defaults },
+                )
+            })?)
+        } else if let Some(url) = &file.upstream {
+            Origin::Upstream(checked(url, |url| Upstream::new(url))?)
+        } else if let Some(given) = &file.secondlayer {
+            Origin::Secondlayer(checked(given, |given| match given {
+                Shorthand::Text(url) => Secondlayer::new(url, None, poll_interval),
+                Shorthand::Full(file::Keyed { url, key }) => {
+                    Secondlayer::new(url, key.as_ref().map(|key| key.trim().to_owned()), poll_interval)
+                }
+            })?)
+        } else if let Some(given) = file.observer {
+            if self.index.is_none() {
+                return refuse(
+                    &given,
+                    "pushed blocks need somewhere to stay. Add index = \"DIR\" to this chain",
+                );
+            }
+            check_observer(given)?
+        } else if self.index.is_some() {
+            return Ok(None);
+        } else {
+            return refuse(name, format!("this chain has no source. Add {choices}"));
+        }))
+    }
+}
+
+fn check_observer(given: Spanned<Shorthand<file::Observer>>) -> Result<Origin, Mistake> {
+    let (listen, allow) = match (given.span(), given.into_inner()) {
+        (span, Shorthand::Text(listen)) => (Spanned::new(span, listen), Vec::new()),
+        (_, Shorthand::Full(file::Observer { listen, allow })) => {
+            (listen, allow.map(OneOrMore::each).unwrap_or_default())
+        }
+    };
+    let network = |text: &String| {
+        let parsed = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
+        parsed
+            .map_err(|_| format!("`{text}` is not an address or a network, such as 10.0.0.7 or 10.0.0.0/24"))
+    };
+    let allowed: Vec<_> = allow.iter().map(|text| checked(text, network)).collect::<Result<_, _>>()?;
+    let guard = allowed
+        .is_empty()
+        .then_some("Say who may push, with observer = { listen = \"…\", allow = [\"10.0.0.7\"] }");
+    Ok(Origin::Observer(checked(&listen, |text| parse_listen(text, guard))?, allowed))
 }
 
 fn positive(number: Option<Spanned<file::Number>>) -> Result<Option<u64>, Mistake> {

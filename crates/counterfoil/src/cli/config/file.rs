@@ -34,6 +34,8 @@ pub(super) struct Chain {
     pub rpc: Option<Text>,
     pub start_height: Option<Spanned<Number>>,
     pub upstream: Option<Text>,
+    pub secondlayer: Option<Spanned<Shorthand<Keyed>>>,
+    pub observer: Option<Spanned<Shorthand<Observer>>>,
     pub index: Option<Spanned<Shorthand<Index>>>,
     pub finality_depth: Option<Spanned<Number>>,
     pub poll_interval_ms: Option<Spanned<Number>>,
@@ -53,11 +55,38 @@ pub(super) struct Pipeline {
     pub tables: BTreeMap<Text, Table>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
 pub(super) struct Table {
     pub address: Option<Spanned<OneOrMore>>,
-    pub event: Text,
+    pub event: Option<Text>,
+    pub contract: Option<Spanned<OneOrMore>>,
+    pub function: Option<Text>,
+    pub include_failed: Option<Spanned<bool>>,
+    pub abi: Option<Text>,
+    pub r#where: BTreeMap<Text, toml::Value>,
+    pub columns: BTreeMap<Text, Column>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Column {
+    pub path: String,
+    pub r#type: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Keyed {
+    pub url: String,
+    pub key: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Observer {
+    pub listen: Text,
+    pub allow: Option<Spanned<OneOrMore>>,
 }
 
 #[derive(Deserialize)]

@@ -3,20 +3,15 @@
 mod chain;
 mod file;
 mod mistake;
+mod tables;
 
-pub use chain::{ChainConfig, Origin};
+pub use chain::{ChainConfig, Family, Origin};
 pub use file::parse_height;
 pub use mistake::Mistake;
+pub use tables::{RowDecoder, Selection, TableSet};
 
 use crate::OneTable;
-use counterfoil::{
-    Error, Failure,
-    evm::{EventTable, Signature, TableDecoder, parse_address},
-    index::Index,
-    primitives::Address,
-    sinks::Destination,
-    table::check_name,
-};
+use counterfoil::{Error, Failure, evm::Signature, index::Index, sinks::Destination, table::check_name};
 use file::{File, Number, OneOrMore, Text};
 use heck::ToSnakeCase;
 use std::{collections::BTreeMap, net::SocketAddr, path::Path};
@@ -37,10 +32,11 @@ pub struct PipelineConfig {
     pub name: String,
     pub chain: String,
     pub sink: Destination,
-    pub start_height: u64,
+    /// `None` to begin wherever the source does.
+    pub start_height: Option<u64>,
     pub end_height: Option<u64>,
     pub finalized_only: bool,
-    pub tables: Vec<EventTable>,
+    pub tables: TableSet,
 }
 
 /// Checks a value, and pins any complaint to its place in the file.
@@ -97,6 +93,8 @@ impl Config {
             rpc: flags.rpc.map(given),
             start_height: None,
             upstream: None,
+            secondlayer: None,
+            observer: None,
             index: None,
             finality_depth: None,
             poll_interval_ms: None,
@@ -109,7 +107,11 @@ impl Config {
             start_height: flags.from.map(Number).map(given),
             end_height: flags.to.map(Number).map(given),
             finalized_only: None,
-            tables: [(name.clone(), file::Table { address, event: given(event) })].into(),
+            tables: [(
+                name.clone(),
+                file::Table { address, event: Some(given(event)), ..Default::default() },
+            )]
+            .into(),
         };
         let file = File {
             listen: flags.listen.map(given),
@@ -158,7 +160,11 @@ impl Config {
     fn check(file: File, directory: &Path) -> Result<Self, Mistake> {
         let listen = file
             .listen
-            .map(|listen| checked(&listen, |text| parse_listen(text, file.token.is_some())))
+            .map(|listen| {
+                checked(&listen, |text| {
+                    parse_listen(text, file.token.is_none().then_some("Set a `token` too"))
+                })
+            })
             .transpose()?;
         let is_sendable = |token: &String| {
             !token.trim().is_empty() && token.trim().bytes().all(|byte| byte.is_ascii_graphic())
@@ -232,22 +238,26 @@ impl Config {
         {
             return refuse(given, "a Parquet sink takes finalized blocks only. Remove this line");
         }
-        let chain_start = chain.first_height();
-        if let Some(start) = file
+        let (chain_start, own_start) =
+            (chain.first_height(), file.start_height.as_ref().map(|height| height.get_ref().0));
+        if let Some((given, first)) = file
             .start_height
             .as_ref()
-            .filter(|start| chain.index.is_some() && start.get_ref().0 < chain_start)
+            .zip(chain_start)
+            .filter(|(given, first)| chain.index.is_some() && given.get_ref().0.max(1) < *first)
         {
             return refuse(
-                start,
+                given,
                 format!(
-                    "the index begins at block {chain_start}, so it does not hold this one. Start there or later"
+                    "the index begins at block {first}, so it does not hold this one. Start there or later"
                 ),
             );
         }
-        let start_height = file.start_height.map_or(chain_start, |height| height.get_ref().0);
-        if let Some(end) = file.end_height.as_ref().filter(|end| end.get_ref().0 < start_height) {
-            return refuse(end, format!("the end is below the start, {start_height}. Both are inclusive"));
+        let start_height = own_start.or(chain_start);
+        if let Some((end, start)) =
+            file.end_height.as_ref().zip(start_height).filter(|(end, start)| end.get_ref().0 < *start)
+        {
+            return refuse(end, format!("the end is below the start, {start}. Both are inclusive"));
         }
         if file.tables.is_empty() {
             return refuse(
@@ -262,15 +272,16 @@ impl Config {
             start_height,
             end_height: file.end_height.map(|height| height.get_ref().0),
             finalized_only: file.finalized_only.is_some_and(Spanned::into_inner),
-            tables: Vec::new(),
+            tables: TableSet::default(),
         };
         for (table_name, table) in file.tables {
             let has_name = |other: &&PipelineConfig| {
                 other.sink == pipeline.sink
                     && other
                         .tables
+                        .schemas()
                         .iter()
-                        .any(|table| table.schema().name.eq_ignore_ascii_case(table_name.get_ref()))
+                        .any(|schema| schema.name.eq_ignore_ascii_case(table_name.get_ref()))
             };
             if let Some(owner) = self.pipelines.iter().chain([&pipeline]).find(has_name) {
                 return refuse(
@@ -281,41 +292,22 @@ impl Config {
                     ),
                 );
             }
-            let table = check_table(&table_name, table)?;
-            checked(&table_name, |_| chain.catalog.covers(&TableDecoder::new(vec![table.clone()]).filter()))?;
-            pipeline.tables.push(table);
+            pipeline.tables.add(&table_name, table, &chain.family, directory)?;
         }
         Ok(pipeline)
     }
 }
 
-fn parse_listen(text: &str, has_token: bool) -> Result<SocketAddr, String> {
-    let address: SocketAddr = text
-        .trim()
-        .replacen("localhost:", "127.0.0.1:", 1)
-        .parse()
-        .map_err(|_| format!("`{text}` is not an address and a port, such as 127.0.0.1:3800"))?;
-    if address.ip().is_loopback() || has_token {
-        Ok(address)
-    } else {
-        Err("other machines could reach this address. Set a `token` too, or listen on 127.0.0.1".into())
+/// `missing_guard` says what it would take to listen beyond this machine, unless that is in place.
+fn parse_listen(text: &str, missing_guard: Option<&str>) -> Result<SocketAddr, String> {
+    let address = text.trim().replacen("localhost:", "127.0.0.1:", 1).parse::<SocketAddr>();
+    match (
+        address.map_err(|_| format!("`{text}` is not an address and a port, such as 127.0.0.1:3800"))?,
+        missing_guard,
+    ) {
+        (address, Some(cure)) if !address.ip().is_loopback() => {
+            Err(format!("other machines could reach this address. {cure}, or listen on 127.0.0.1"))
+        }
+        (address, _) => Ok(address),
     }
-}
-
-/// An empty list is refused: it reads as "none", yet leaving the key out means "all".
-fn check_addresses(given: Option<Spanned<OneOrMore>>) -> Result<Vec<Address>, Mistake> {
-    let Some(given) = given else { return Ok(Vec::new()) };
-    if matches!(given.get_ref(), OneOrMore::More(texts) if texts.is_empty()) {
-        return refuse(
-            &given,
-            "this list is empty. Name a contract, or leave the key out for every contract",
-        );
-    }
-    OneOrMore::each(given).iter().map(|text| checked(text, |text| parse_address(text))).collect()
-}
-
-fn check_table(name: &Text, file: file::Table) -> Result<EventTable, Mistake> {
-    checked(name, |name| check_name(name))?;
-    let addresses = check_addresses(file.address)?;
-    checked(&file.event, |event| EventTable::new(name.get_ref(), event.parse()?, &addresses))
 }

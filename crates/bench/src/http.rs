@@ -1,0 +1,77 @@
+//! An HTTP client that leaves the cores to the server.
+
+use counterfoil_testkit::eventually;
+use std::time::{Duration, Instant};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::TcpStream,
+};
+
+pub const LOAD_TIME: Duration = Duration::from_secs(2);
+
+/// One keep-alive connection.
+pub struct Client(BufReader<TcpStream>, Vec<u8>);
+
+impl Client {
+    /// Waits for a server that is still starting.
+    pub async fn connect_when_up(port: u16) -> Self {
+        eventually(async || TcpStream::connect(("127.0.0.1", port)).await.map_err(|error| error.to_string()))
+            .await;
+        Self::connect(port).await
+    }
+
+    pub async fn connect(port: u16) -> Self {
+        let socket = TcpStream::connect(("127.0.0.1", port)).await.expect("a connection");
+        socket.set_nodelay(true).expect("a socket");
+        Self(BufReader::with_capacity(1024, socket), Vec::new())
+    }
+
+    /// The body at `route`, under `/v1/index/`.
+    pub async fn get(&mut self, route: &str) -> &[u8] {
+        self.send(format!("GET /v1/index/{route} HTTP/1.1\r\nHost: localhost\r\n\r\n")).await
+    }
+
+    pub async fn post(&mut self, path: &str, body: &str) -> &[u8] {
+        self.send(format!(
+            "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        ))
+        .await
+    }
+
+    async fn send(&mut self, request: String) -> &[u8] {
+        let Self(socket, body) = self;
+        socket.write_all(request.as_bytes()).await.expect("a request");
+        let (mut line, mut length) = (String::new(), 0);
+        socket.read_line(&mut line).await.expect("a status");
+        assert!(line.contains(" 200 "), "{line}");
+        while line.len() > 2 {
+            line.clear();
+            socket.read_line(&mut line).await.expect("a header");
+            length = line
+                .strip_prefix("content-length: ")
+                .map_or(length, |digits| digits.trim().parse().expect("a length"));
+        }
+        body.resize(length, 0);
+        socket.read_exact(body).await.expect("a body");
+        body
+    }
+}
+
+/// Rows a second as JSON pages of 1,000, each asked for after the last, until the time or the rows are up.
+pub async fn json_rate(port: u16, route: &str) -> f64 {
+    let (mut client, began_at, mut cursor, mut pages) =
+        (Client::connect(port).await, Instant::now(), String::new(), 0);
+    while began_at.elapsed() < LOAD_TIME {
+        let body = client.get(&format!("{route}&limit=1000&cursor={cursor}")).await;
+        let end = String::from_utf8_lossy(&body[body.len().saturating_sub(300)..]);
+        let Some(next) = end.split("\"next_cursor\":\"").nth(1).and_then(|rest| rest.split('"').next())
+        else {
+            // The last page may have been short.
+            pages -= 1;
+            break;
+        };
+        (cursor, pages) = (next.to_owned(), pages + 1);
+    }
+    f64::from(pages * 1000) / began_at.elapsed().as_secs_f64()
+}

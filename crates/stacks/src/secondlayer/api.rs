@@ -1,0 +1,251 @@
+//! Secondlayer's list routes, and their rows as records.
+
+use crate::{BlockFacts, EventEntry, FIRST_EVENT_INDEX, Filter, Kind, Selector, TransactionEntry};
+use counterfoil_core::{
+    BlockHash, Error, Position, Result,
+    records::{Header, Records},
+};
+use counterfoil_net::{Method, Remote, RequestBuilder, fetch};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// The most rows that it gives at once.
+pub(super) const PAGE_ROWS: u64 = 1000;
+const MOST_ANSWER_BYTES: usize = 256 << 20;
+/// The most contracts in one list of its `/events`.
+const CONTRACTS_PER_QUERY: usize = 20;
+/// Past this many contracts, it is cheaper to take every contract's rows and sort them out here.
+const MOST_CONTRACTS_ASKED_FOR: usize = 40;
+
+pub(super) struct Api {
+    pub remote: Remote,
+    pub key: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "R: DeserializeOwned")]
+pub(super) struct Listing<R> {
+    #[serde(alias = "events", alias = "transactions", alias = "blocks", alias = "canonical")]
+    pub rows: Vec<R>,
+    pub next_cursor: Option<String>,
+    pub tip: Tip,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub(super) struct Tip {
+    pub block_height: u64,
+    pub finalized_height: u64,
+}
+
+/// A row of `/blocks` or of `/canonical`.
+#[derive(Clone, Deserialize)]
+pub(super) struct BlockRow {
+    pub block_height: u64,
+    pub block_hash: BlockHash,
+    pub parent_hash: BlockHash,
+    index_block_hash: Option<BlockHash>,
+    burn_block_hash: Option<BlockHash>,
+    burn_block_height: u64,
+    block_time: Option<String>,
+}
+
+impl BlockRow {
+    /// The hash that a node's pushes name the block by, where Secondlayer has kept it.
+    pub fn hash(&self) -> BlockHash {
+        self.index_block_hash.unwrap_or(self.block_hash)
+    }
+
+    pub fn header(&self, parent: Option<&Self>) -> Header {
+        Header {
+            height: self.block_height,
+            hash: self.hash(),
+            parent_hash: parent.map(Self::hash),
+            timestamp: seconds(self.block_time.as_deref()),
+        }
+    }
+
+    pub fn facts(&self) -> BlockFacts {
+        let Self { block_hash, parent_hash: parent_block_hash, burn_block_height, .. } = *self;
+        BlockFacts {
+            block_hash,
+            parent_block_hash,
+            burn_block_hash: self.burn_block_hash.unwrap_or_default(),
+            burn_block_height,
+        }
+    }
+}
+
+fn seconds(time: Option<&str>) -> u64 {
+    time.and_then(|time| chrono::DateTime::parse_from_rfc3339(time).ok())
+        .map_or(0, |time| time.timestamp().max(0) as u64)
+}
+
+/// A row of `/transactions` or of `/events`.
+#[derive(Deserialize)]
+pub(super) struct Row {
+    block_height: u64,
+    block_time: Option<String>,
+    tx_id: BlockHash,
+    tx_index: u32,
+    event_index: Option<u32>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl Row {
+    /// Its record's place. Transactions and events are numbered apart.
+    pub fn position(&self) -> Position {
+        let index =
+            self.event_index.map_or(crate::FIRST_TRANSACTION_INDEX + u64::from(self.tx_index), |index| {
+                FIRST_EVENT_INDEX + u64::from(index)
+            });
+        Position { height: self.block_height, index }
+    }
+
+    pub fn timestamp(&self) -> u64 {
+        seconds(self.block_time.as_deref())
+    }
+
+    /// Adds it to the last block of `records`. `None` if it makes no sense.
+    pub fn write(mut self, records: &mut Records, scratch: &mut Vec<u8>) -> Option<()> {
+        ["cursor", "burn_block_height"].iter().for_each(|key| drop(self.rest.remove(*key)));
+        let (rest, tx_id, tx_index) = (Value::Object(self.rest), &self.tx_id.0, u64::from(self.tx_index));
+        let text = |pointer: &str| rest.pointer(pointer).and_then(Value::as_str);
+        let first_text =
+            |pointers: &[&str]| pointers.iter().find_map(|pointer| text(pointer)).unwrap_or_default();
+        if let Some(event_index) = self.event_index {
+            let kind = Kind::event_named(text("/event_type")?).ok()?;
+            let value = const_hex::decode(first_text(&["/payload/raw_value", "/value"])).ok()?;
+            let subject =
+                if kind.has_contract() { first_text(&["/asset_identifier", "/contract_id"]) } else { "" };
+            let ([sender, recipient, amount], note) = (
+                ["/sender", "/recipient", "/amount"].map(|key| first_text(&[key])),
+                first_text(&["/memo", "/payload/unlock_height", "/payload/topic"]),
+            );
+            EventEntry {
+                kind,
+                tx_id,
+                tx_index,
+                event_index: event_index.into(),
+                subject,
+                sender,
+                recipient,
+                amount,
+                note,
+                value: &value,
+            }
+            .write(records, scratch);
+            return Some(());
+        }
+        let kind = Kind::all()
+            .find(|kind| kind.is_transaction() && Some(kind.name()) == text("/tx_type"))
+            .unwrap_or(Kind::BurnchainOp);
+        let args =
+            rest.pointer("/contract_call/function_args_hex").and_then(Value::as_array).into_iter().flatten();
+        let args =
+            args.map(|arg| const_hex::decode(arg.as_str()?).ok()).collect::<Option<Vec<_>>>()?.concat();
+        let result = const_hex::decode(first_text(&["/contract_call/result_hex"])).ok()?;
+        let (contract_id, function_name) = (
+            first_text(&["/contract_call/contract_id", "/smart_contract/contract_id"]),
+            first_text(&["/contract_call/function_name"]),
+        );
+        let is_described = |(key, _): &(&String, &Value)| {
+            !["tx_type", "sender", "status", "contract_call"].contains(&key.as_str())
+        };
+        let described =
+            serde_json::to_string(&rest.as_object()?.iter().filter(is_described).collect::<BTreeMap<_, _>>())
+                .ok()?;
+        let (sender, status) = (text("/sender")?, text("/status")?);
+        (tx_index < FIRST_EVENT_INDEX - 1).then(|| {
+            TransactionEntry {
+                kind,
+                tx_id,
+                tx_index,
+                contract_id,
+                function_name,
+                sender,
+                status,
+                result: &result,
+                head: &[],
+                args: &args,
+                described: &described,
+            }
+            .write(records, scratch);
+        })
+    }
+}
+
+impl Api {
+    pub async fn list<R: DeserializeOwned>(&self, route: &str, query: &str) -> Result<Listing<R>> {
+        let request = self.remote.request(Method::GET, &format!("v1/index/{route}"), Some(query));
+        let request = self.key.iter().fold(request, RequestBuilder::bearer_auth);
+        let answer =
+            fetch(request, MOST_ANSWER_BYTES).await.map_err(|trouble| self.remote.unavailable(trouble))?;
+        if answer.status.is_success() {
+            return serde_json::from_slice(&answer.body).map_err(|error| {
+                self.remote.unavailable(format!("sent an answer that makes no sense: {error}"))
+            });
+        }
+        let body: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
+        let said = self.remote.describe(format!(
+            "(HTTP {}) said: {}",
+            answer.status.as_u16(),
+            body["error"].as_str().unwrap_or("nothing")
+        ));
+        // Only its own refusals are final. One with no code may be a proxy's, for a moment.
+        Err(match (answer.status.as_u16(), body["code"].is_string()) {
+            (429, _) => Error::RateLimited { reason: said, retry_after: answer.retry_after },
+            (401 | 403, true) => Error::Refused(format!("{said}. Check the key")),
+            (402, true) => Error::Refused(format!(
+                "{said}. This key does not reach that far back: use another, or a later start_height"
+            )),
+            (400 | 404, true) => Error::Refused(said),
+            _ => Error::Unavailable(said),
+        })
+    }
+}
+
+/// The routes and parameters that together give every transaction and event that `filter` could match.
+///
+/// Calls come from `/transactions`, because `/contract-calls` has only their arguments' lossy JSON.
+pub(super) fn queries(filter: &Filter) -> BTreeSet<(&'static str, String)> {
+    let encoded = |name: &str, values: &[&String]| {
+        let list = values.iter().map(|value| value.as_str()).collect::<Vec<_>>().join(",");
+        format!("&{name}={}", form_urlencoded::byte_serialize(list.as_bytes()).collect::<String>())
+    };
+    let of_kind = |selector: &Selector, kind: Kind| -> Vec<(&'static str, String)> {
+        let (route, mut base, per_query) = match kind {
+            Kind::Block => return Vec::new(),
+            _ if kind.is_event() => ("events", format!("event_type={}", kind.name()), CONTRACTS_PER_QUERY),
+            _ if selector.kinds().filter(|kind| kind.is_transaction()).count() > 2 => {
+                ("transactions", String::new(), 1)
+            }
+            _ => ("transactions", format!("type={}", kind.name()), 1),
+        };
+        for (name, values, applies) in [
+            ("sender", &selector.sender, kind.has_sender()),
+            ("recipient", &selector.recipient, kind.has_recipient()),
+        ] {
+            base.extend((applies && values.len() == 1).then(|| encoded(name, &Vec::from_iter(values))));
+        }
+        let contracts = Vec::from_iter(&selector.contract_id);
+        if !(1..=MOST_CONTRACTS_ASKED_FOR).contains(&contracts.len())
+            || (kind.is_event() && !kind.has_contract())
+        {
+            return vec![(route, base)];
+        }
+        contracts
+            .chunks(per_query)
+            .map(|contracts| (route, format!("{base}{}", encoded("contract_id", contracts))))
+            .collect()
+    };
+    // It calls both Bitcoin operations and transactions that it cannot read `unknown`, with no bytes to keep.
+    let kinds =
+        |selector: &'_ Selector| Vec::from_iter(selector.kinds().filter(|kind| *kind != Kind::Unreadable));
+    filter
+        .0
+        .iter()
+        .flat_map(|selector| kinds(selector).into_iter().flat_map(|kind| of_kind(selector, kind)))
+        .collect()
+}

@@ -1,0 +1,300 @@
+//! Secondlayer's index API as a source.
+//!
+//! Its cursors have no hash and its pages end anywhere. So a page here is whole heights, read between two
+//! looks at its blocks: first `/blocks`, and after the rows `/canonical`, which must not have changed.
+
+mod api;
+
+use crate::{EntrySource, Filter, KIND, Kind, StacksChain};
+use api::{Api, BlockRow, PAGE_ROWS, Row};
+use counterfoil_core::{
+    BlockHash, BlockRef, Error, Head, Network, Page, Position, Query, Reader, Result, Source, Span, Standing,
+    async_trait,
+    records::{Header, Records},
+};
+use counterfoil_net::Remote;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
+use tokio::{sync::Mutex, time::Instant};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// Once one query has given this many rows, the page ends with the height of the last.
+const ROWS_PER_QUERY: usize = 5000;
+
+/// A Stacks chain behind Secondlayer's index API.
+#[derive(Clone)]
+pub struct Secondlayer(Arc<Server>);
+
+struct Server {
+    api: Api,
+    poll_interval: Duration,
+    /// The last head seen and when, shared so that a chain's pipelines poll as one.
+    head: Mutex<Option<(Head, BlockHash, Instant)>>,
+}
+
+impl Secondlayer {
+    /// The API at `url`, up to but not including `/v1`. Nothing is sent until a source reads.
+    pub fn new(url: &str, key: Option<String>, poll_interval: Duration) -> Result<Self> {
+        let mut remote = Remote::new(
+            "Secondlayer API",
+            url.trim().trim_end_matches('/').trim_end_matches("/v1/index"),
+            REQUEST_TIMEOUT,
+        )?;
+        let key = remote.take_token().or(key);
+        key.iter().for_each(|key| remote.hide(key));
+        Ok(Self(Arc::new(Server { api: Api { remote, key }, poll_interval, head: Mutex::default() })))
+    }
+}
+
+impl StacksChain for Secondlayer {
+    fn entries(&self, filter: Filter) -> EntrySource {
+        Arc::new(Selection {
+            server: self.0.clone(),
+            queries: api::queries(&filter).into(),
+            filter: filter.into(),
+            span: None,
+        })
+    }
+}
+
+impl Server {
+    /// Every block of `heights`, each the parent of the next, from `/blocks` or `/canonical`.
+    async fn blocks(&self, route: &str, heights: RangeInclusive<u64>) -> Result<Vec<BlockRow>> {
+        let query = format!("from_height={}&to_height={}&limit={PAGE_ROWS}", heights.start(), heights.end());
+        let listing = self.api.list::<BlockRow>(route, &query).await?;
+        if listing.tip.block_height < *heights.end() {
+            return Err(Error::Unanchored);
+        }
+        if let Some((height, _)) = heights.clone().zip(0..).find(|(height, place)| {
+            listing.rows.get(*place).is_none_or(|row: &BlockRow| row.block_height != *height)
+        }) {
+            return Err(self.api.remote.unavailable(format!(
+                "has no block {height}. If its history begins later, so must start_height"
+            )));
+        }
+        match listing.rows.windows(2).find(|pair| pair[1].parent_hash != pair[0].block_hash) {
+            Some(pair) => Err(self.api.remote.unavailable(format!(
+                "has a block {} that is not the parent of the next",
+                pair[0].block_height
+            ))),
+            None => Ok(listing.rows.into_iter().take(heights.count()).collect()),
+        }
+    }
+
+    async fn block(&self, height: u64) -> Result<BlockRow> {
+        Ok(self.blocks("blocks", height..=height).await?.remove(0))
+    }
+
+    /// The head and the tip's hash, at most one poll interval old.
+    async fn head(&self) -> Result<(Head, BlockHash, Instant)> {
+        let mut seen = self.head.lock().await;
+        if let Some(seen) = seen.filter(|(_, _, polled_at)| polled_at.elapsed() < self.poll_interval) {
+            return Ok(seen);
+        }
+        // Asking for the last tip's block tells the new tip too, so a quiet poll is one request.
+        let query =
+            seen.map_or("limit=1".into(), |(head, ..)| format!("limit=1&from_height={}", head.tip_height));
+        let listing = self.api.list::<BlockRow>("blocks", &query).await?;
+        let (tip_height, final_height) =
+            (listing.tip.block_height, listing.tip.finalized_height.min(listing.tip.block_height));
+        let tip_hash = match listing.rows.first().filter(|row| row.block_height == tip_height) {
+            Some(row) => row.hash(),
+            None => self.block(tip_height).await?.hash(),
+        };
+        let finalized =
+            match seen.and_then(|(head, ..)| head.finalized).filter(|known| known.height == final_height) {
+                // It reports 0 for "none".
+                None if final_height > 0 => {
+                    Some(BlockRef { height: final_height, hash: self.block(final_height).await?.hash() })
+                }
+                known => known,
+            };
+        Ok(*seen.insert((Head { tip_height, finalized }, tip_hash, Instant::now())))
+    }
+}
+
+/// Serves as both the source and its reader.
+#[derive(Clone)]
+struct Selection {
+    server: Arc<Server>,
+    filter: Arc<Filter>,
+    queries: Arc<BTreeSet<(&'static str, String)>>,
+    /// What is left to read, and when to look again if that is nothing.
+    span: Option<(Span, Instant)>,
+}
+
+#[async_trait]
+impl Source for Selection {
+    type Batch = Records;
+
+    fn selections(&self) -> BTreeMap<String, String> {
+        [("records".to_owned(), self.filter.to_string())].into()
+    }
+
+    fn walks(&self) -> bool {
+        false
+    }
+
+    async fn network(&self) -> Result<Network> {
+        self.server.head().await.map(|_| Network { id: KIND.into(), genesis: None })
+    }
+
+    async fn first_height(&self) -> Result<u64> {
+        let first = self.server.api.list::<BlockRow>("blocks", "limit=1&cursor=").await?.rows.pop();
+        Ok(first
+            .ok_or_else(|| Error::Behind(self.server.api.remote.describe("holds no block yet")))?
+            .block_height)
+    }
+
+    async fn head(&self) -> Result<Head> {
+        Ok(self.server.head().await?.0)
+    }
+
+    async fn standing(&self, block: BlockRef) -> Result<Standing> {
+        match self.server.block(block.height).await {
+            Err(Error::Unanchored) => Ok(Standing::AboveTip),
+            row => Ok(Standing::of(block, Some(row?.hash()))),
+        }
+    }
+
+    fn read(&self, span: Span) -> Box<dyn Reader<Batch = Records>> {
+        Box::new(Self { span: Some((span, Instant::now())), ..self.clone() })
+    }
+}
+
+impl Selection {
+    /// The rows of every query from `first` to `last`, which is lowered if there are very many.
+    async fn rows(&self, first: u64, last: &mut u64) -> Result<BTreeMap<Position, Row>> {
+        let mut rows = BTreeMap::new();
+        for (route, parameters) in self.queries.iter() {
+            let (mut from, mut count) = (format!("from_height={first}"), 0);
+            loop {
+                let query = format!("{parameters}&{from}&to_height={last}&limit={PAGE_ROWS}");
+                let listing = self.server.api.list::<Row>(route, query.trim_start_matches('&')).await?;
+                // Its tip falls while it decodes a new branch, and a page then stops short in silence.
+                if listing.tip.block_height < *last {
+                    return Err(Error::Unanchored);
+                }
+                count += listing.rows.len();
+                if let Some(row) = listing.rows.last().filter(|_| count >= ROWS_PER_QUERY) {
+                    *last = row.position().height.clamp(first, *last);
+                }
+                rows.extend(listing.rows.into_iter().map(|row| (row.position(), row)));
+                let next = listing.next_cursor.map(|cursor| {
+                    format!(
+                        "cursor={}",
+                        form_urlencoded::byte_serialize(cursor.as_bytes()).collect::<String>()
+                    )
+                });
+                let Some(next) = next.filter(|next| *next != from) else { break };
+                from = next;
+            }
+        }
+        rows.retain(|position, _| (first..=*last).contains(&position.height));
+        Ok(rows)
+    }
+
+    /// A page from the span's cursor towards `last`.
+    async fn page(&self, span: Span, mut last: u64, head: Head) -> Result<Page<Records>> {
+        let (server, first) = (&self.server, span.after.next_height);
+        let first_looked_at = span.after.anchor().map_or(first, |anchor| anchor.height);
+        let wants_blocks =
+            self.filter.0.iter().any(|selector| selector.kinds().any(|kind| kind == Kind::Block));
+        // Final blocks cannot change, so a long run of them needs only its two ends looked at.
+        let final_last =
+            head.finalized_height().filter(|height| *height > first + PAGE_ROWS && !wants_blocks);
+        last = last.min(final_last.unwrap_or(first_looked_at + PAGE_ROWS - 1));
+        let looked_at = first_looked_at..=if final_last.is_some() { first } else { last };
+        let mut blocks = server.blocks("blocks", looked_at.clone()).await?;
+        if span.after.anchor().is_some_and(|anchor| anchor.hash != blocks[0].hash()) {
+            return Err(Error::Unanchored);
+        }
+        let rows = self.rows(first, &mut last).await?;
+        if !server
+            .blocks("canonical", looked_at)
+            .await?
+            .iter()
+            .map(|row| row.block_hash)
+            .eq(blocks.iter().map(|row| row.block_hash))
+        {
+            return Err(Error::Unanchored);
+        }
+        blocks.retain(|row| row.block_height <= last);
+        if blocks.last().is_none_or(|row| row.block_height < last) {
+            blocks.push(server.block(last).await?);
+        }
+
+        let (mut all, mut scratch, mut named) = (Records::default(), Vec::new(), Vec::new());
+        let heights: BTreeSet<_> = blocks
+            .iter()
+            .map(|row| row.block_height)
+            .chain(rows.keys().map(|position| position.height))
+            .collect();
+        let block_at = |height: u64| {
+            blocks.binary_search_by_key(&height, |row| row.block_height).ok().map(|place| &blocks[place])
+        };
+        let mut rows = rows.into_values().peekable();
+        for &height in heights.range(first..) {
+            if let Some(block) = block_at(height) {
+                let header = block.header(height.checked_sub(1).and_then(block_at));
+                block.facts().begin(&header, &mut all);
+                block.facts().write(&header, &mut all);
+                named.push(header.id());
+            } else {
+                let timestamp = rows.peek().map_or(0, Row::timestamp);
+                all.push_block(
+                    &Header { height, hash: BlockHash::default(), parent_hash: None, timestamp },
+                    &[],
+                );
+            }
+            while let Some(row) = rows.next_if(|row| row.position().height == height) {
+                row.write(&mut all, &mut scratch).ok_or_else(|| {
+                    server.api.remote.unavailable(format!("sent a row of block {height} that makes no sense"))
+                })?;
+            }
+        }
+        let mut records = Records::default();
+        for block in all.blocks() {
+            records.continue_block(&block);
+            block
+                .records()
+                .filter(|record| self.filter.matches(*record))
+                .for_each(|record| records.push_record(record.index, &[record.bytes]));
+        }
+        Ok(Page::new(records, named, head))
+    }
+}
+
+#[async_trait]
+impl Reader for Selection {
+    type Batch = Records;
+
+    async fn next(&mut self) -> Result<Page<Records>> {
+        let (mut span, not_before) = self.span.expect("a reader has a span");
+        tokio::time::sleep_until(not_before).await;
+        let (head, tip_hash, polled_at) = self.server.head().await?;
+        let limit_exclusive = span.limit_exclusive(&head);
+        let page = match span.after.anchor() {
+            _ if span.after.next_height < limit_exclusive => {
+                self.page(span, limit_exclusive - 1, head).await?
+            }
+            Some(anchor)
+                if (anchor.height, anchor.hash) != (head.tip_height, tip_hash)
+                    && self.standing(anchor).await? != Standing::Canonical =>
+            {
+                return Err(Error::Unanchored);
+            }
+            _ => Page::empty(head),
+        };
+        span.pass(&page);
+        self.span = Some((
+            span,
+            if page.end().is_none() { polled_at + self.server.poll_interval } else { not_before },
+        ));
+        Ok(page)
+    }
+}
