@@ -110,8 +110,11 @@ fn addresses_keep_their_leading_zeros_and_their_checksum() {
 
 fn spender(hash_mode: u8, nonce: u64) -> Vec<u8> {
     let fields = [&[0][..], &[2; 33], &[1], &[2; 33], &[2], &[2; 65], &[3], &[2; 65]].concat();
-    let proof =
-        if hash_mode.is_multiple_of(2) { vec![0; 66] } else { [&4u32.to_be_bytes()[..], &fields, &[0, 2]].concat() };
+    let proof = if hash_mode.is_multiple_of(2) {
+        vec![0; 66]
+    } else {
+        [&4u32.to_be_bytes()[..], &fields, &[0, 2]].concat()
+    };
     [&[hash_mode], &deployer().0[..], &nonce.to_be_bytes(), &180u64.to_be_bytes(), &proof].concat()
 }
 

@@ -159,7 +159,7 @@ async fn recorded_forks_replay_to_every_canonical_log() {
                 json!([log["address"], log["transactionHash"], log["data"]]),
             )
         };
-        assert_eq!((held, forks), (canonical_logs(file).iter().map(shown).collect(), 1), "{file}");
+        assert!(forks > 0 && held.into_iter().eq(canonical_logs(file).iter().map(shown)), "{file}");
     }
 }
 

@@ -100,9 +100,12 @@ async fn every_set_ingests_to_its_known_tip_pushed_or_imported() {
             }
             continue;
         }
-        // Of a repeated block, the later body counts: a node first sends its genesis block empty.
-        let blocks: HashMap<_, _> =
-            pushes.iter().map(|push| (push["body"]["index_block_hash"].to_string(), &push["body"])).collect();
+        // Of a repeated block, the first body counts: a node that restarts sends its genesis block again, empty.
+        let blocks: HashMap<_, _> = pushes
+            .iter()
+            .rev()
+            .map(|push| (push["body"]["index_block_hash"].to_string(), &push["body"]))
+            .collect();
         let highest = || blocks.values().find(|block| block["block_height"] == known["heights"][1]);
         let tip = blocks.get(&known["tip"].to_string()).or_else(highest);
         let mut branch = Vec::from_iter(

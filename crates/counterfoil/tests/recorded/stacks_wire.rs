@@ -117,12 +117,23 @@ fn principal(json: &Json) -> String {
     }
 }
 
+/// Reads JSON with each `UInt` as a string, since it may be too wide for a number.
+fn exactly(json: &str) -> Json {
+    let quoted = |piece: &str| {
+        let (digits, rest) = piece.split_at(piece.find('}').unwrap());
+        format!("\"UInt\":\"{digits}\"{rest}")
+    };
+    let mut pieces = json.split("\"UInt\":");
+    serde_json::from_str(&(pieces.next().unwrap().to_owned() + &String::from_iter(pieces.map(quoted))))
+        .unwrap()
+}
+
 fn node_value(json: &Json) -> Value {
     let (name, inner) = variant(json);
     let data = &inner["data"];
     match name {
         "Int" => Value::Int(inner.to_string().parse().unwrap()),
-        "UInt" => Value::Uint(inner.to_string().parse().unwrap()),
+        "UInt" => Value::Uint(inner.as_str().unwrap().parse().unwrap()),
         "Bool" => Value::Bool(inner == true),
         "Principal" => Value::Principal(principal(inner)),
         "Optional" if data.is_null() => Value::None,
@@ -178,9 +189,8 @@ fn node_post_condition(json: &Json) -> PostCondition {
 #[test]
 fn mainnet_transactions_decode_as_the_node_has_them() {
     let blocks = lines("stacks/vectors/mainnet-nakamoto-block-replay.jsonl.gz");
-    let replayed = blocks.iter().flat_map(|line| {
-        serde_json::from_str::<Json>(line).unwrap()["body"]["transactions"].as_array().unwrap().clone()
-    });
+    let replayed =
+        blocks.iter().flat_map(|line| exactly(line)["body"]["transactions"].as_array().unwrap().clone());
     let replayed = Vec::from_iter(replayed);
     assert_eq!(replayed.len(), 80);
     for replay in &replayed {

@@ -295,7 +295,7 @@ async fn json_pages_filter_and_page_as_a_plain_search_does() {
     let (rare, busy) = (block.logs.iter().find(|log| log.topics.len() == 4).unwrap(), &block.logs[0]);
     let has = |place: usize, log: &SimLog| log.topics.get(place) == rare.topics.get(place);
     type Wanted<'a> = &'a dyn Fn(&SimLog) -> bool;
-let cases: [(String, Wanted<'_>); 6] = [
+    let cases: [(String, Wanted<'_>); 6] = [
         (String::new(), &|_| true),
         (format!("address={TOKEN},%20{:#x}", busy.address), &|log| {
             [TOKEN, busy.address].contains(&log.address)

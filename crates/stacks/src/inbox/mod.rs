@@ -23,7 +23,7 @@ use tree::{Node, Tree};
 
 const FORMAT: u32 = 1;
 const SCHEMA: &str = "CREATE TABLE blocks (arrival INTEGER PRIMARY KEY AUTOINCREMENT, height INTEGER NOT NULL, hash BLOB NOT NULL,
-    parent_hash BLOB NOT NULL, burn_height INTEGER NOT NULL, has_transactions INTEGER NOT NULL, records BLOB NOT NULL)";
+    parent_hash BLOB NOT NULL, burn_height INTEGER NOT NULL, records BLOB NOT NULL)";
 const PAGE_BYTES: usize = 4 << 20;
 const MOST_PAGE_BLOCKS: u64 = 4096;
 const WAIT: Duration = Duration::from_millis(500);
@@ -80,24 +80,21 @@ impl Inbox {
             }
         }
         let node = |row: &rusqlite::Row<'_>| {
-            let (arrival, height, hash, parent_hash, burn_height, has_transactions): (_, i64, _, _, i64, _) =
-                row.try_into()?;
+            let (arrival, height, hash, parent_hash, burn_height): (_, i64, _, _, i64) = row.try_into()?;
             let id = BlockRef { height: height as u64, hash: BlockHash(hash) };
             Ok(Node {
                 row: arrival,
                 id,
                 parent_hash: BlockHash(parent_hash),
                 burn_height: burn_height as u64,
-                has_transactions,
             })
         };
         let nodes = || {
             connection.execute_batch(
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 33554432",
             )?;
-            let mut query = connection.prepare(
-                "SELECT arrival, height, hash, parent_hash, burn_height, has_transactions FROM blocks",
-            )?;
+            let mut query =
+                connection.prepare("SELECT arrival, height, hash, parent_hash, burn_height FROM blocks")?;
             query.query_map([], node)?.collect::<rusqlite::Result<_>>()
         };
         let tree = Mutex::new(Tree::new(None, nodes().map_err(failed)?));
@@ -127,37 +124,28 @@ impl Inbox {
             let (tx, mut added) = (connection.transaction()?, BTreeMap::<[u8; 32], Node>::new());
             for Pushed { header, burn_block_height, transactions, records, .. } in &blocks {
                 let tree = shared.tree.lock();
-                let known = added.get(&header.hash.0).or(tree.get(&header.hash)).copied();
+                let is_known = added.contains_key(&header.hash.0) || tree.get(&header.hash).is_some();
                 let is_before_start = tree
                     .floor()
                     .is_some_and(|floor| floor.parent_hash.is_none() && header.height < floor.next_height);
                 drop(tree);
-                if is_before_start || known.is_some_and(|known| !known.is_placeholder() || *transactions == 0)
-                {
+                // At each restart a node announces its genesis block again, empty. That is no place to begin.
+                if is_before_start || is_known || (header.height, *transactions) == (0, 0) {
                     continue;
                 }
-                let (parent_hash, has_transactions) =
-                    (header.parent_hash.unwrap_or_default(), *transactions > 0);
+                let parent_hash = header.parent_hash.unwrap_or_default();
                 let values = (
-                    known.map(|known| known.row),
                     header.height as i64,
                     header.hash.0,
                     parent_hash.0,
                     *burn_block_height as i64,
-                    has_transactions,
                     records.as_bytes(),
                 );
                 let row =
-                    tx.prepare_cached("REPLACE INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)")?.insert(values)?;
+                    tx.prepare_cached("INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?)")?.insert(values)?;
                 added.insert(
                     header.hash.0,
-                    Node {
-                        row,
-                        id: header.id(),
-                        parent_hash,
-                        burn_height: *burn_block_height,
-                        has_transactions,
-                    },
+                    Node { row, id: header.id(), parent_hash, burn_height: *burn_block_height },
                 );
             }
             tx.commit()?;

@@ -14,14 +14,6 @@ pub(super) struct Node {
     pub id: BlockRef,
     pub parent_hash: BlockHash,
     pub burn_height: u64,
-    pub has_transactions: bool,
-}
-
-impl Node {
-    /// A node first announces its genesis block empty, and sends it again with its contents later.
-    pub fn is_placeholder(&self) -> bool {
-        self.id.height == 0 && !self.has_transactions
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,9 +58,8 @@ impl Tree {
     }
 
     pub fn insert(&mut self, node: Node) {
-        if self.nodes.insert(node.id.hash, (node, None)).is_none() {
-            self.children.entry(node.parent_hash).or_default().push(node.id.hash);
-        }
+        self.nodes.insert(node.id.hash, (node, None));
+        self.children.entry(node.parent_hash).or_default().push(node.id.hash);
         self.highest = self.highest.filter(|highest| highest.id.height >= node.id.height).or(Some(node));
         let root = match self.floor {
             Some(floor) if node.id.height == floor.next_height => {
@@ -100,7 +91,7 @@ impl Tree {
     /// The greatest height wins, and a tie goes to the later Bitcoin block.
     fn consider(&mut self, tip: Node) {
         let rank = |node: &Node| (node.id.height, node.burn_height);
-        if tip.is_placeholder() || self.branch.last().is_some_and(|current| rank(current) >= rank(&tip)) {
+        if self.branch.last().is_some_and(|current| rank(current) >= rank(&tip)) {
             return;
         }
         let first_height = self.first_height();

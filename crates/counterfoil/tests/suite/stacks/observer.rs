@@ -43,6 +43,15 @@ async fn report_15_what_was_acknowledged_outlives_a_kill_and_a_gap_holds_the_tip
 }
 
 #[tokio::test]
+async fn a_synced_node_that_restarts_begins_the_index_at_its_next_block_and_not_at_its_genesis() {
+    let mut rng = seeded();
+    let (genesis, parent) = (Block::first(&mut rng, 0, Vec::new()), Block::first(&mut rng, 500, Vec::new()));
+    let pushes = [genesis, block(&mut rng, &parent, 1)];
+    let (station, _running) = Station::holding(&pushes).await;
+    converge(&station.store, &pushes).await;
+}
+
+#[tokio::test]
 async fn a_then_b_then_a_again_needs_no_resend_even_across_a_restart() {
     let mut rng = seeded();
     let a = extended(&mut rng, &[], &[1, 2, 2, 1, 1]);

@@ -64,7 +64,10 @@ async fn calls_and_events_fill_their_tables_through_a_fork(kind: Kind) {
     station.follow(&chain[1..]).await;
     station
         .project
-        .health("market", json!({"blocks_behind": 0, "tip_height": 5, "last_delivered_height": 1}))
+        .health(
+            "market",
+            json!({"scanned_height": if kind == Kind::Parquet { 2 } else { 5 }, "last_delivered_height": 1}),
+        )
         .await;
     running.stop().await;
     chain[0].txs.pop();
