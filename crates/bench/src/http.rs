@@ -33,7 +33,7 @@ impl Client {
 
     pub async fn post(&mut self, path: &str, body: &str) -> &[u8] {
         self.send(format!(
-            "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+            "POST {path} HTTP/1.1\r\nHost: localhost\r\nAccept-Encoding: zstd\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         ))
         .await
@@ -74,4 +74,30 @@ pub async fn json_rate(port: u16, route: &str) -> f64 {
         (cursor, pages) = (next.to_owned(), pages + 1);
     }
     f64::from(pages * 1000) / began_at.elapsed().as_secs_f64()
+}
+
+/// Blocks a second from the Portal's `finalized-stream`, with every field of every log, over all clients.
+pub async fn portal_rate(port: u16, clients: u64, blocks: u64) -> f64 {
+    const BLOCKS_PER_REQUEST: u64 = 250;
+    let fields = r#"{"block":{"number":true,"hash":true,"timestamp":true},"log":{"logIndex":true,"transactionIndex":true,"transactionHash":true,"address":true,"data":true,"topics":true}}"#;
+    let query = move |first: u64| {
+        format!(
+            r#"{{"type":"evm","fromBlock":{first},"toBlock":{},"fields":{fields},"logs":[{{}}]}}"#,
+            first + BLOCKS_PER_REQUEST - 1
+        )
+    };
+    let route = "/datasets/main/finalized-stream";
+    // The requests are small enough to be answered whole, so the clients need not read the answers.
+    let lines =
+        zstd::decode_all(Client::connect_when_up(port).await.post(route, &query(1)).await).expect("zstd");
+    assert_eq!(lines.iter().filter(|byte| **byte == b'\n').count() as u64, BLOCKS_PER_REQUEST);
+    let read_all = move |_| async move {
+        let mut client = Client::connect(port).await;
+        for first in (1..blocks).step_by(BLOCKS_PER_REQUEST as usize) {
+            client.post(route, &query(first)).await;
+        }
+    };
+    let began_at = Instant::now();
+    tokio::task::JoinSet::from_iter((0..clients).map(read_all)).join_all().await;
+    (clients * blocks) as f64 / began_at.elapsed().as_secs_f64()
 }

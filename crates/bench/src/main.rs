@@ -11,8 +11,18 @@ mod undo;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const NAMES: [&str; 9] =
-    ["sqlite", "postgres", "clickhouse", "parquet", "balances", "undo", "layouts", "index", "stacks"];
+const NAMES: [&str; 10] = [
+    "sqlite",
+    "postgres",
+    "clickhouse",
+    "parquet",
+    "balances",
+    "undo",
+    "layouts",
+    "index",
+    "stacks",
+    "portal",
+];
 
 #[tokio::main]
 async fn main() {
@@ -38,6 +48,7 @@ async fn main() {
             "index" => index::run(&[5_000_000, 50_000_000]).await,
             "index-small" => index::run(&[5_000_000]).await,
             "stacks" => stacks::run().await,
+            "portal" => transfers::portal().await,
             _ => panic!("there is no benchmark `{name}`; there are {NAMES:?}"),
         }
     }

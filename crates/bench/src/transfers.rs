@@ -1,13 +1,16 @@
 //! The transfer workload: one token's transfers, 40 to a block and all finalized, from a node that answers
 //! from memory and refuses more than 10,000 blocks or 20,000 logs at once.
 
-use crate::measure::{Comparison, RUNS, Usage, built, process};
+use crate::{
+    http::portal_rate,
+    measure::{Comparison, RUNS, Usage, built, process},
+};
 use counterfoil::{
     Cursor, Stream, StreamOptions,
-    evm::{EventTable, EvmChain, Rpc, TableDecoder},
+    evm::{EventTable, EvmChain, Portal, Rpc, TableDecoder},
 };
 use counterfoil_sim::{Chain, Node, TOKEN, TRANSFER_SIGNATURE, transfers};
-use counterfoil_testkit::{Kind, Row, Store, free_port, tool, transfer_rows};
+use counterfoil_testkit::{Kind, Project, Row, Store, free_port, tool, transfer_rows};
 use std::{io::Write, process::Command, time::Instant};
 
 pub const STREAM_ONLY: &str = "--stream-only";
@@ -52,9 +55,9 @@ impl Workload {
         usage
     }
 
-    async fn fetch_and_decode(&self) -> Usage {
+    async fn fetch_and_decode(&self, url: &str) -> Usage {
         let mut command = Command::new(built("counterfoil-bench"));
-        command.args([STREAM_ONLY, self.node.url()]);
+        command.args([STREAM_ONLY, url]);
         self.time(command).await
     }
 
@@ -77,7 +80,12 @@ impl Workload {
 pub async fn stream_only(url: &str) {
     let table = EventTable::new("transfers", TRANSFER_SIGNATURE.parse().expect("a signature"), &[TOKEN])
         .expect("a table");
-    let source = Rpc::new(url).expect("a URL").tables(TableDecoder::new(vec![table]));
+    let chain: Box<dyn EvmChain> = if url.contains("/datasets/") {
+        Box::new(Portal::new(url).expect("a URL"))
+    } else {
+        Box::new(Rpc::new(url).expect("a URL"))
+    };
+    let source = chain.tables(TableDecoder::new(vec![table]));
     let mut stream =
         Stream::new(source, Cursor::starting_at(0), StreamOptions { once: true, ..StreamOptions::default() });
     while stream.next().await.expect("a page").is_some() {}
@@ -165,7 +173,8 @@ async fn beside_fetch_and_decode(kind: Kind) {
     let (workload, mut store) = (Workload::new(1_000_000).await, Store::start(kind).await);
     let mut comparison = Comparison::new(workload.events);
     for _ in 0..3 {
-        comparison.add("Fetch and decode alone (library)", workload.fetch_and_decode().await);
+        comparison
+            .add("Fetch and decode alone (library)", workload.fetch_and_decode(workload.node.url()).await);
         comparison.add(&format!("Into {kind:?}"), workload.counterfoil(&mut store).await);
     }
     comparison.print();
@@ -196,4 +205,50 @@ pub async fn balances() {
         );
     }
     comparison.print();
+}
+
+/// A Portal as the source, and an index as a Portal. `PORTAL_PEER` may name a program to run beside: it gets
+/// `PORTAL_URL` and `LAST_BLOCK`, and with `PG_URL` it must fill a table `transfers` there.
+pub async fn portal() {
+    let mut store = Store::start(Kind::Postgres).await;
+    for (events, runs) in [(400_000, 3), (4_000_000, 1)] {
+        let (workload, project) = (Workload::new(events).await, Project::new(built("counterfoil")));
+        let (url, mut streamed, mut stored) =
+            (workload.node.portal_url(), Comparison::new(events), Comparison::new(events));
+        let peer = || {
+            let mut command = Command::new(std::env::var("PORTAL_PEER").ok().filter(|_| runs > 1)?);
+            command.env("PORTAL_URL", &url).env("LAST_BLOCK", workload.node.chain().tip_height().to_string());
+            Some(command)
+        };
+        let chain = format!("[chains.main]\nkind = \"evm\"\nportal = \"{url}\"\n");
+        for run in 0..runs {
+            streamed.add("Stream and decode (library)", workload.fetch_and_decode(&url).await);
+            store.clear().await;
+            project.configure(&format!(
+                "{chain}[pipelines.token]\nchain = \"main\"\nsink = \"{}\"\n\
+                 [pipelines.token.tables.transfers]\naddress = \"{TOKEN}\"\nevent = \"{TRANSFER_SIGNATURE}\"\n",
+                store.sink()
+            ));
+            stored.add("Into PostgreSQL", workload.time(project.command(&["run", "--once"])).await);
+            workload.expect_count(&store, "SELECT count(*) FROM transfers").await;
+            if let Some((streaming, mut storing)) = peer().zip(peer()).filter(|_| run == 0) {
+                streamed.add("The peer", workload.time(streaming).await);
+                store.clear().await;
+                storing.env("PG_URL", store.sink());
+                stored.add("The peer", workload.time(storing).await);
+                workload.expect_count(&store, "SELECT count(*) FROM transfers").await;
+            }
+        }
+        streamed.print();
+        stored.print();
+        project.configure(&format!("{chain}index = \"index\"\n"));
+        project.succeed("run --once").await;
+        let _running = project.spawn("run");
+        for clients in [1, 2] {
+            println!(
+                "Served with zstd to {clients} at once: {:.0} logs/s\n",
+                portal_rate(project.port, clients, events / PER_BLOCK).await * PER_BLOCK as f64
+            );
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! Finding where a source's chain parts from ours.
 
-use crate::{BlockRef, Result, Source, Standing};
+use crate::{BlockRef, Error, Result, Source, Standing};
 
 /// How a source's chain compares with blocks that we know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub async fn find_divergence<S: Source + ?Sized>(
     let (mut stride, mut first_lost, mut shorter) = (1, Standing::Canonical, false);
     while held < lost {
         let probe = if held == 0 { lost.saturating_sub(stride) } else { held.midpoint(lost) };
-        match source.standing(known[probe]).await? {
+        match standing(source, known[probe]).await? {
             Standing::Canonical => held = probe + 1,
             Standing::Unknown if Some(known[probe].height) <= finalized_height => held = probe + 1,
             standing => {
@@ -51,4 +51,15 @@ pub async fn find_divergence<S: Source + ?Sized>(
             Divergence::Fork { ancestor: known[..held].last().copied(), orphan: known[lost], shorter }
         }
     })
+}
+
+/// Asks up to three times, since one failure would start the whole search over.
+async fn standing<S: Source + ?Sized>(source: &S, block: BlockRef) -> Result<Standing> {
+    for _ in 0..2 {
+        match source.standing(block).await {
+            Err(Error::Unavailable(_)) => {}
+            answer => return answer,
+        }
+    }
+    source.standing(block).await
 }

@@ -4,13 +4,16 @@ mod abi;
 mod catalog;
 mod filter;
 mod log;
+mod portal;
 mod recorded;
 mod rpc;
+mod scalars;
 
 pub use abi::{Event, EventSet, EventTable, Signature, TableDecoder};
 pub use catalog::{KIND, LogCatalog};
 pub use filter::{LogFilter, Selector, parse_address};
 pub use log::Log;
+pub use portal::{Portal, PortalOptions, PortalWithNode};
 pub use recorded::read_recorded;
 pub use rpc::{Rpc, RpcOptions};
 

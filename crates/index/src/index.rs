@@ -176,7 +176,8 @@ impl Index {
     }
 
     /// Tells of each new snapshot.
-    pub(crate) fn changes(&self) -> watch::Receiver<Option<Arc<Snapshot>>> {
+    /// Tells of each new snapshot.
+    pub fn changes(&self) -> watch::Receiver<Option<Arc<Snapshot>>> {
         self.0.snapshots.subscribe()
     }
 

@@ -34,8 +34,16 @@ impl Snapshot {
         if self.is_quick(&prepared, from) {
             return read(&self, &prepared);
         }
+        self.reading_at_length(move |snapshot| read(snapshot, &prepared)).await
+    }
+
+    /// Runs `read` off the runtime's threads, in turn with other long reads.
+    pub async fn reading_at_length<T: Send + 'static>(
+        self: Arc<Self>,
+        read: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let turn = LONG_READS.clone().acquire_owned().await;
-        let outcome = tokio::task::spawn_blocking(move || (read(&self, &prepared), turn).0).await;
+        let outcome = tokio::task::spawn_blocking(move || (read(&self), turn).0).await;
         outcome
             .unwrap_or_else(|error| Err(Error::Unavailable(format!("a read of the index failed: {error}"))))
     }

@@ -1,6 +1,9 @@
 //! The HTTP client of every Counterfoil source: a time limit on each request, a size limit on each
 //! answer, and no part of a URL but its host in any message.
 
+mod pace;
+
+pub use pace::{Pace, Turn};
 pub use reqwest::{self, Method, RequestBuilder, Response, StatusCode};
 pub use url::Url;
 

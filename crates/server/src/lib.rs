@@ -6,6 +6,7 @@ mod health;
 mod logs;
 mod observer;
 mod pages;
+mod portal;
 mod reply;
 mod stacks;
 
@@ -36,7 +37,7 @@ pub struct Server {
     pub pipelines: Vec<Health>,
     /// Each index, with the health of the pipeline that fills it, if one does.
     pub indexes: Vec<(Index, Option<Health>)>,
-    /// If set, every route but those of health wants this as `Authorization: Bearer`.
+    /// If set, every route but those of health wants this as `Authorization: Bearer` or `x-api-key`.
     pub token: Option<String>,
 }
 
@@ -47,6 +48,9 @@ impl Server {
         for (index, _) in &self.indexes {
             let base = format!("/chains/{}", index.name());
             routes = routes.merge(feed::routes(&base, index));
+            if index.kind() == counterfoil_evm::KIND {
+                routes = routes.merge(portal::routes(index));
+            }
             // With one index, its pages are also where a client of a single chain expects them.
             for base in [base.as_str()].into_iter().chain((self.indexes.len() == 1).then_some("")) {
                 let pages =
@@ -69,11 +73,14 @@ impl Server {
 }
 
 async fn authorize(State(token): State<Arc<str>>, request: Request, next: Next) -> Response {
-    let given =
-        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    if given.is_some_and(|(scheme, given)| {
-        scheme.eq_ignore_ascii_case("bearer") && given.trim().as_bytes().ct_eq(token.as_bytes()).into()
-    }) {
+    let headers = request.headers();
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let bearer = text("authorization")
+        .and_then(|value| value.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    // A Portal's clients send their key in a header of its own.
+    let given = bearer.map(|(_, given)| given).or(text("x-api-key"));
+    if given.is_some_and(|given| given.trim().as_bytes().ct_eq(token.as_bytes()).into()) {
         return next.run(request).await;
     }
     let refusal =

@@ -5,6 +5,7 @@
 mod chain;
 mod content;
 mod node;
+mod portal;
 mod recording;
 pub mod stacks;
 
@@ -12,4 +13,5 @@ pub use chain::{Block, Chain, Content, SimLog};
 pub use content::{TOKEN, TRANSFER_SIGNATURE, mainnet, transfer, transfers};
 pub use fastrand::Rng;
 pub use node::{Node, NodeLimits, Reply};
+pub use portal::PortalQuirk;
 pub use recording::Recording;

@@ -1,12 +1,12 @@
 //! A stand-in for an EVM node's JSON-RPC, on loopback.
 
 use crate::{
-    Block, Chain, SimLog,
+    Block, Chain, PortalQuirk, SimLog,
+    portal::{self, Quirks},
     recording::{number, word},
 };
 use alloy_primitives::{Address, B256, Bloom, hex};
 use axum::{
-    Router,
     body::Bytes,
     extract::State,
     http::{StatusCode, header},
@@ -70,11 +70,12 @@ pub enum Reply {
 
 type Interceptor = Arc<dyn Fn(&str, &Value) -> Option<Reply> + Send + Sync>;
 
-struct Shared {
-    chain: Mutex<Arc<Chain>>,
+pub(crate) struct Shared {
+    pub chain: Mutex<Arc<Chain>>,
+    pub portal_quirks: Mutex<Option<Quirks>>,
     limits: Mutex<NodeLimits>,
     interceptor: Mutex<Option<Interceptor>>,
-    calls: Mutex<BTreeMap<String, u64>>,
+    pub calls: Mutex<BTreeMap<String, u64>>,
 }
 
 /// A running node. It stops when dropped.
@@ -87,11 +88,17 @@ pub struct Node {
 impl Node {
     /// Serves `chain` on a free port.
     pub async fn start(chain: Chain) -> std::io::Result<Self> {
-        let (limits, interceptor, calls) = Default::default();
-        let shared = Arc::new(Shared { chain: Mutex::new(Arc::new(chain)), limits, interceptor, calls });
+        let (portal_quirks, limits, interceptor, calls) = Default::default();
+        let shared = Arc::new(Shared {
+            chain: Mutex::new(Arc::new(chain)),
+            portal_quirks,
+            limits,
+            interceptor,
+            calls,
+        });
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
         let url = format!("http://{}", listener.local_addr()?);
-        let routes = Router::new().fallback(post(serve)).with_state(shared.clone());
+        let routes = portal::routes().fallback(post(serve)).with_state(shared.clone());
         let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
         let server = tokio::spawn(async move { drop(axum::serve(listener, routes).await) });
         Ok(Self { url, shared, _server: AbortOnDropHandle::new(server) })
@@ -100,6 +107,16 @@ impl Node {
     /// Its URL. Any path under it serves as well.
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    /// The URL of a Portal's dataset of the same chain.
+    pub fn portal_url(&self) -> String {
+        format!("{}/datasets/sim", self.url)
+    }
+
+    /// Shows `quirks` each query to the Portal, with its `key`, to say how it is answered.
+    pub fn portal_quirks(&self, quirks: impl Fn(&Value) -> Option<PortalQuirk> + Send + Sync + 'static) {
+        *self.shared.portal_quirks.lock() = Some(Arc::new(quirks));
     }
 
     /// The chain as it is now.
@@ -180,7 +197,7 @@ async fn serve(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], out).into_response()
 }
 
-fn put(out: &mut Vec<u8>, text: impl std::fmt::Display) {
+pub(crate) fn put(out: &mut Vec<u8>, text: impl std::fmt::Display) {
     write!(out, "{text}").expect("writing to memory");
 }
 
@@ -300,24 +317,8 @@ impl Answerer<'_> {
         if last.saturating_sub(first) >= self.limits.span_blocks {
             return Err((-32602, format!("exceed maximum block range {}", self.limits.span_blocks)));
         }
-        let values = |value: &Value| -> Vec<String> {
-            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            values.iter().filter_map(Value::as_str).map(str::to_owned).collect()
-        };
-        let addresses: HashSet<Address> =
-            values(&filter["address"]).iter().filter_map(|text| text.parse().ok()).collect();
-        let topics: Vec<Vec<B256>> = (0..4)
-            .map(|place| {
-                values(&filter["topics"][place]).iter().filter_map(|text| text.parse().ok()).collect()
-            })
-            .collect();
-        let is_wanted = |log: &SimLog| {
-            let allows = |(place, allowed): (usize, &Vec<B256>)| {
-                allowed.is_empty() || log.topics.get(place).is_some_and(|topic| allowed.contains(topic))
-            };
-            (addresses.is_empty() || addresses.contains(&log.address))
-                && topics.iter().enumerate().all(allows)
-        };
+        let wanted = Wanted::new(&filter["address"], [0, 1, 2, 3].map(|place| &filter["topics"][place]));
+        let is_wanted = |log: &SimLog| wanted.matches(log);
 
         let mut count = 0;
         self.out.push(b'[');
@@ -346,11 +347,31 @@ impl Answerer<'_> {
     }
 }
 
+/// The addresses and topics that a request allows. An empty set allows any.
+pub(crate) struct Wanted(HashSet<Address>, [Vec<B256>; 4]);
+
+impl Wanted {
+    pub fn new(addresses: &Value, topics: [&Value; 4]) -> Self {
+        fn each<T: std::str::FromStr, C: FromIterator<T>>(value: &Value) -> C {
+            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            values.iter().filter_map(|value| value.as_str()?.parse().ok()).collect()
+        }
+        Self(each::<Address, _>(addresses), topics.map(each::<B256, _>))
+    }
+
+    pub fn matches(&self, log: &SimLog) -> bool {
+        let allows = |(place, allowed): (usize, &Vec<B256>)| {
+            allowed.is_empty() || log.topics.get(place).is_some_and(|topic| allowed.contains(topic))
+        };
+        (self.0.is_empty() || self.0.contains(&log.address)) && self.1.iter().enumerate().all(allows)
+    }
+}
+
 fn quantity(number: u64) -> Value {
     format!("{number:#x}").into()
 }
 
-fn close_list(out: &mut Vec<u8>) {
+pub(crate) fn close_list(out: &mut Vec<u8>) {
     out.pop_if(|last| *last == b',');
     out.push(b']');
 }
@@ -383,14 +404,15 @@ fn block_fields(block: &Block, stamped: bool) -> String {
     )
 }
 
+pub(crate) fn put_hex(out: &mut Vec<u8>, before: &str, bytes: &[u8], after: &str) {
+    out.extend_from_slice(before.as_bytes());
+    let start = out.len();
+    out.resize(start + bytes.len() * 2, 0);
+    hex::encode_to_slice(bytes, &mut out[start..]).expect("two digits for each byte");
+    out.extend_from_slice(after.as_bytes());
+}
+
 fn write_log(out: &mut Vec<u8>, block_fields: &str, log: &SimLog) {
-    let put_hex = |out: &mut Vec<u8>, before: &str, bytes: &[u8], after: &str| {
-        out.extend_from_slice(before.as_bytes());
-        let start = out.len();
-        out.resize(start + bytes.len() * 2, 0);
-        hex::encode_to_slice(bytes, &mut out[start..]).expect("two digits for each byte");
-        out.extend_from_slice(after.as_bytes());
-    };
     put_hex(out, r#"{"address":"0x"#, log.address.as_slice(), r#"","topics":["#);
     log.topics.iter().for_each(|topic| put_hex(out, r#""0x"#, topic.as_slice(), r#"","#));
     close_list(out);

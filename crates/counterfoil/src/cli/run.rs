@@ -103,7 +103,7 @@ pub fn origin_records(chain: &ChainConfig, selection: Selection, every_block: bo
             Some(select(&upstream.clone().every_block(), selection))
         }
         (Origin::Upstream(upstream), selection) => Some(select(upstream, selection)),
-        (Origin::Rpc(rpc), Selection::Logs(filter)) => Some(rpc.logs(filter)),
+        (Origin::Evm(chain), Selection::Logs(filter)) => Some(chain.logs(filter)),
         (Origin::Secondlayer(api), Selection::Entries(filter)) => Some(api.entries(filter)),
         _ => None,
     }

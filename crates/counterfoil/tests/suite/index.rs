@@ -50,7 +50,7 @@ impl Served {
         get_json(&self.project.url(&format!("/chains/main/v1/index/logs?{query}"))).await.unwrap()
     }
 
-    async fn post(&self, route: &str, body: impl ToString) -> (u16, Value) {
+    pub async fn post(&self, route: &str, body: impl ToString) -> (u16, Value) {
         let response = http().post(self.project.url(route)).body(body.to_string()).send().await.unwrap();
         (
             response.status().as_u16(),

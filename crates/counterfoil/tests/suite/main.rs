@@ -26,6 +26,8 @@ mod handlers;
 mod health;
 mod index;
 mod kills;
+mod portal_server;
+mod portal_source;
 mod postgres;
 mod providers;
 mod receipts;

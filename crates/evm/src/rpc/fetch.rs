@@ -85,6 +85,12 @@ impl Fetcher {
                 _ => {}
             }
         }
+        // An index that keeps the first header too can tell the next block's parent.
+        if records.blocks().next().is_some_and(|block| block.header.height > first) {
+            let later = std::mem::take(&mut records);
+            records.push_block(&headers[0], &[]);
+            records.append(later);
+        }
         let finalized_height = view.head().finalized_height();
         let blocks = records.blocks().map(|block| block.header.id());
         let blocks =

@@ -5,8 +5,9 @@ use super::{
     client::Client,
     fault::{Fault, Kind},
     limits::Limits,
-    wire::{Quantity, WireHeader},
+    wire::WireHeader,
 };
+use crate::scalars::Quantity;
 use counterfoil_core::{BlockRef, Error, Head, Network, Result, Standing, records::Header};
 use serde_json::{Value, json};
 use std::{

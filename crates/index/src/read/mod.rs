@@ -10,6 +10,7 @@ use counterfoil_core::{
     records::{Block, Header, Records},
 };
 use parking_lot::Mutex;
+use std::ops::Range;
 use walker::Walker;
 
 /// A page names at most this many of its unfinalized blocks that have no match.
@@ -114,7 +115,8 @@ impl Snapshot {
         Ok(found)
     }
 
-    fn expect_held(&self, height: u64) -> Result<()> {
+    /// Fails if `height` is below what the index holds.
+    pub fn expect_held(&self, height: u64) -> Result<()> {
         let first = self.heights.start;
         // No chain has a transaction of a user's in its genesis block, and few sources have that block at all.
         if height >= first || first == 1 {
@@ -238,6 +240,22 @@ impl Snapshot {
             unmarked_end_height: is_unmarked.then_some(end_height - 1),
             head: self.head,
         })
+    }
+
+    /// The headers held among `heights`, ascending. It reads every frame there.
+    pub fn headers(&self, heights: Range<u64>) -> Result<Vec<Header>> {
+        let (mut walker, mut headers) = (Walker::new(self), Vec::new());
+        let mut is_at_frame = !heights.is_empty() && walker.go_to_heights(heights.clone())?;
+        while is_at_frame {
+            headers.extend(
+                blocks(walker.read()?)
+                    .map(|block| block.header)
+                    .filter(|header| heights.contains(&header.height)),
+            );
+            is_at_frame = walker.go_on(heights.end)?;
+        }
+        headers.dedup();
+        Ok(headers)
     }
 
     /// The tail's headers, newest first.

@@ -30,6 +30,8 @@ pub(super) struct Listing<R> {
     pub rows: Vec<R>,
     pub next_cursor: Option<String>,
     pub tip: Tip,
+    /// Only Counterfoil sends it, and its tip holds for every type of event.
+    pub scanned_height: Option<u64>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -178,7 +180,35 @@ impl Row {
 
 impl Api {
     pub async fn list<R: DeserializeOwned>(&self, route: &str, query: &str) -> Result<Listing<R>> {
-        let request = self.remote.request(Method::GET, &format!("v1/index/{route}"), Some(query));
+        self.get(&format!("v1/index/{route}"), query).await
+    }
+
+    /// The height below which events of all of `kinds` have been decoded.
+    ///
+    /// Each type has a decoder of its own, the tip follows only one of them, and a page past a decoder is
+    /// simply empty. A decoder's checkpoint may lie within its block, so that block does not count.
+    pub async fn decoded_end_height(&self, kinds: &BTreeSet<Kind>) -> Result<u64> {
+        // A cached status could be from before a fork.
+        let fresh = format!("at={}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros());
+        let status: Value = self.get("public/status", &fresh).await?;
+        kinds.iter().try_fold(u64::MAX, |lowest, kind| {
+            let decoder = status["index"]["decoders"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .find(|decoder| decoder["eventType"] == kind.name());
+            let decoder = decoder.ok_or_else(|| {
+                self.remote.unavailable(format!(
+                    "does not say in /public/status how far it has decoded `{}` events",
+                    kind.name()
+                ))
+            })?;
+            Ok(lowest.min(decoder["checkpointBlockHeight"].as_u64().unwrap_or(0)))
+        })
+    }
+
+    async fn get<T: DeserializeOwned>(&self, route: &str, query: &str) -> Result<T> {
+        let request = self.remote.request(Method::GET, route, Some(query));
         let request = self.key.iter().fold(request, RequestBuilder::bearer_auth);
         let answer =
             fetch(request, MOST_ANSWER_BYTES).await.map_err(|trouble| self.remote.unavailable(trouble))?;
@@ -200,7 +230,7 @@ impl Api {
             (402, true) => Error::Refused(format!(
                 "{said}. This key does not reach that far back: use another, or a later start_height"
             )),
-            (400 | 404, true) => Error::Refused(said),
+            (400 | 404, true) => Error::Refused(format!("{said}, when asked for /{route}")),
             _ => Error::Unavailable(said),
         })
     }

@@ -2,10 +2,11 @@
 //!
 //! Its cursors have no hash and its pages end anywhere. So a page here is whole heights, read between two
 //! looks at its blocks: first `/blocks`, and after the rows `/canonical`, which must not have changed.
+//! Before the rows, its status says how far their types have been decoded.
 
 mod api;
 
-use crate::{EntrySource, Filter, KIND, Kind, StacksChain};
+use crate::{EntrySource, Filter, KIND, Kind, Selector, StacksChain};
 use api::{Api, BlockRow, PAGE_ROWS, Row};
 use counterfoil_core::{
     BlockHash, BlockRef, Error, Head, Network, Page, Position, Query, Reader, Result, Source, Span, Standing,
@@ -16,7 +17,10 @@ use counterfoil_net::Remote;
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::RangeInclusive,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 use tokio::{sync::Mutex, time::Instant};
@@ -34,6 +38,8 @@ struct Server {
     poll_interval: Duration,
     /// The last head seen and when, shared so that a chain's pipelines poll as one.
     head: Mutex<Option<(Head, BlockHash, Instant)>>,
+    /// Whether its decoders may lag its tip, as of the last head.
+    decodes_late: AtomicBool,
 }
 
 impl Secondlayer {
@@ -46,7 +52,12 @@ impl Secondlayer {
         )?;
         let key = remote.take_token().or(key);
         key.iter().for_each(|key| remote.hide(key));
-        Ok(Self(Arc::new(Server { api: Api { remote, key }, poll_interval, head: Mutex::default() })))
+        Ok(Self(Arc::new(Server {
+            api: Api { remote, key },
+            poll_interval,
+            head: Mutex::default(),
+            decodes_late: true.into(),
+        })))
     }
 }
 
@@ -99,6 +110,7 @@ impl Server {
         let query =
             seen.map_or("limit=1".into(), |(head, ..)| format!("limit=1&from_height={}", head.tip_height));
         let listing = self.api.list::<BlockRow>("blocks", &query).await?;
+        self.decodes_late.store(listing.scanned_height.is_none(), Relaxed);
         let (tip_height, final_height) =
             (listing.tip.block_height, listing.tip.finalized_height.min(listing.tip.block_height));
         let tip_hash = match listing.rows.first().filter(|row| row.block_height == tip_height) {
@@ -151,7 +163,7 @@ impl Source for Selection {
     }
 
     async fn head(&self) -> Result<Head> {
-        Ok(self.server.head().await?.0)
+        Ok(self.whole(self.server.head().await?.0))
     }
 
     async fn standing(&self, block: BlockRef) -> Result<Standing> {
@@ -167,6 +179,23 @@ impl Source for Selection {
 }
 
 impl Selection {
+    /// The types of event wanted that the server may not have decoded up to its tip.
+    fn late_kinds(&self) -> BTreeSet<Kind> {
+        let decodes_late = self.server.decodes_late.load(Relaxed);
+        self.filter
+            .0
+            .iter()
+            .flat_map(Selector::kinds)
+            .filter(|kind| decodes_late && kind.is_event())
+            .collect()
+    }
+
+    /// `head` without its tip, if that is a decoder's checkpoint and so may be only partly decoded.
+    fn whole(&self, head: Head) -> Head {
+        let tip_height = head.tip_height.saturating_sub((!self.late_kinds().is_empty()).into());
+        Head { tip_height, finalized: head.finalized.filter(|block| block.height <= tip_height) }
+    }
+
     /// The rows of every query from `first` to `last`, which is lowered if there are very many.
     async fn rows(&self, first: u64, last: &mut u64) -> Result<BTreeMap<Position, Row>> {
         let mut rows = BTreeMap::new();
@@ -212,6 +241,13 @@ impl Selection {
         let mut blocks = server.blocks("blocks", looked_at.clone()).await?;
         if span.after.anchor().is_some_and(|anchor| anchor.hash != blocks[0].hash()) {
             return Err(Error::Unanchored);
+        }
+        let kinds = self.late_kinds();
+        if !kinds.is_empty() {
+            match server.api.decoded_end_height(&kinds).await? {
+                end_height if end_height > first => last = last.min(end_height - 1),
+                _ => return Ok(Page::empty(head)),
+            }
         }
         let rows = self.rows(first, &mut last).await?;
         if !server
@@ -277,15 +313,13 @@ impl Reader for Selection {
         let (mut span, not_before) = self.span.expect("a reader has a span");
         tokio::time::sleep_until(not_before).await;
         let (head, tip_hash, polled_at) = self.server.head().await?;
+        let (tip, head) = (BlockRef { height: head.tip_height, hash: tip_hash }, self.whole(head));
         let limit_exclusive = span.limit_exclusive(&head);
         let page = match span.after.anchor() {
             _ if span.after.next_height < limit_exclusive => {
                 self.page(span, limit_exclusive - 1, head).await?
             }
-            Some(anchor)
-                if (anchor.height, anchor.hash) != (head.tip_height, tip_hash)
-                    && self.standing(anchor).await? != Standing::Canonical =>
-            {
+            Some(anchor) if anchor != tip && self.standing(anchor).await? != Standing::Canonical => {
                 return Err(Error::Unanchored);
             }
             _ => Page::empty(head),

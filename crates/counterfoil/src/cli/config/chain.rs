@@ -8,7 +8,7 @@ use super::{
 };
 use counterfoil::{
     IpNet,
-    evm::{LogCatalog, Rpc, RpcOptions},
+    evm::{EvmChain, LogCatalog, Portal, PortalOptions, Rpc, RpcOptions},
     index::{Index, Tuning, feed::Upstream},
     stacks::{Secondlayer, StacksCatalog},
 };
@@ -38,7 +38,8 @@ pub enum Family {
 
 /// Where a chain's blocks come from.
 pub enum Origin {
-    Rpc(Rpc),
+    /// A node, a Portal, or both.
+    Evm(Box<dyn EvmChain>),
     Upstream(Upstream),
     Secondlayer(Secondlayer),
     /// Where a node pushes, and who else than this machine may.
@@ -95,10 +96,15 @@ impl ChainConfig {
 
     fn check_origin(&self, name: &Text, file: file::Chain) -> Result<Option<Origin>, Mistake> {
         let (is_evm, defaults) = (matches!(self.family, Family::Evm(_)), RpcOptions::default());
-        let choices = if is_evm { "`rpc` or `upstream`" } else { "`observer`, `secondlayer` or `upstream`" };
+        let choices = if is_evm {
+            "`rpc`, `portal` or both, or else `upstream`"
+        } else {
+            "`observer`, `secondlayer` or `upstream`"
+        };
         // Each source that is given, with whether it suits the kind and whether finality is ours to decide.
         let given = [
             (file.rpc.as_ref().map(Spanned::span), is_evm, true),
+            (file.portal.as_ref().filter(|_| file.rpc.is_none()).map(Spanned::span), is_evm, false),
             (file.upstream.as_ref().map(Spanned::span), true, false),
             (file.secondlayer.as_ref().map(Spanned::span), !is_evm, false),
             (file.observer.as_ref().map(Spanned::span), !is_evm, true),
@@ -115,22 +121,32 @@ impl ChainConfig {
         }
         let poll_interval =
             positive(file.poll_interval_ms)?.map_or(defaults.poll_interval, Duration::from_millis);
-        Ok(Some(if let Some(url) = &file.rpc {
-            Origin::Rpc(checked(url, |url| {
-                Rpc::with_options(
-                    url,
-                    RpcOptions { finality_depth: self.finality_depth, poll_interval, ..defaults },
-                )
-            })?)
+        let node = |url: &String| {
+            Rpc::with_options(
+                url,
+                RpcOptions { finality_depth: self.finality_depth, poll_interval, ..defaults },
+            )
+        };
+        let portal = |given: &Shorthand<file::Keyed>| {
+            let (url, key) = url_and_key(given);
+            Portal::with_options(url, PortalOptions { key, poll_interval, ..PortalOptions::default() })
+        };
+        let (node, portal) = (
+            file.rpc.map(|url| checked(&url, node)).transpose()?,
+            file.portal.map(|given| checked(&given, portal)).transpose()?,
+        );
+        Ok(Some(if let Some(portal) = portal {
+            Origin::Evm(match node {
+                Some(node) => Box::new(portal.with_node(node)),
+                None => Box::new(portal),
+            })
+        } else if let Some(node) = node {
+            Origin::Evm(Box::new(node))
         } else if let Some(url) = &file.upstream {
             Origin::Upstream(checked(url, |url| Upstream::new(url))?)
         } else if let Some(given) = &file.secondlayer {
-            Origin::Secondlayer(checked(given, |given| match given {
-                Shorthand::Text(url) => Secondlayer::new(url, None, poll_interval),
-                Shorthand::Full(file::Keyed { url, key }) => {
-                    Secondlayer::new(url, key.as_ref().map(|key| key.trim().to_owned()), poll_interval)
-                }
-            })?)
+            let (url, key) = url_and_key(given.get_ref());
+            Origin::Secondlayer(checked(given, |_| Secondlayer::new(url, key, poll_interval))?)
         } else if let Some(given) = file.observer {
             if self.index.is_none() {
                 return refuse(
@@ -144,6 +160,13 @@ impl ChainConfig {
         } else {
             return refuse(name, format!("this chain has no source. Add {choices}"));
         }))
+    }
+}
+
+fn url_and_key(given: &Shorthand<file::Keyed>) -> (&str, Option<String>) {
+    match given {
+        Shorthand::Text(url) => (url, None),
+        Shorthand::Full(file::Keyed { url, key }) => (url, key.as_ref().map(|key| key.trim().to_owned())),
     }
 }
 

@@ -33,6 +33,7 @@ pub(super) struct Chain {
     pub kind: Text,
     pub rpc: Option<Text>,
     pub start_height: Option<Spanned<Number>>,
+    pub portal: Option<Spanned<Shorthand<Keyed>>>,
     pub upstream: Option<Text>,
     pub secondlayer: Option<Spanned<Shorthand<Keyed>>>,
     pub observer: Option<Spanned<Shorthand<Observer>>>,

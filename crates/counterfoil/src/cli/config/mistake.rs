@@ -3,8 +3,20 @@
 use std::{fmt, ops::Range, path::Path};
 
 /// Keys whose values may be secret, whatever they look like.
-const SECRET_KEYS: [&str; 11] =
-    ["rpc", "url", "sink", "token", "secret", "key", "pass", "auth", "header", "upstream", "secondlayer"];
+const SECRET_KEYS: [&str; 12] = [
+    "rpc",
+    "url",
+    "sink",
+    "token",
+    "secret",
+    "key",
+    "pass",
+    "auth",
+    "header",
+    "upstream",
+    "portal",
+    "secondlayer",
+];
 
 /// What is wrong and how to mend it, and where in the file if it is in one.
 #[derive(Debug, thiserror::Error)]

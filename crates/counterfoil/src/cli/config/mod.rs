@@ -92,6 +92,7 @@ impl Config {
             kind: kind.clone(),
             rpc: flags.rpc.map(given),
             start_height: None,
+            portal: None,
             upstream: None,
             secondlayer: None,
             observer: None,

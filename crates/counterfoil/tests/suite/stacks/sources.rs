@@ -3,9 +3,15 @@
 use super::{Station, converge, extended, market_section, observer::forking_pushes};
 use crate::scene::project;
 use counterfoil_sim::stacks::Block;
-use counterfoil_testkit::{Kind, Project, Store, seeded};
+use counterfoil_testkit::{Kind, Project, Store, get_json, seeded};
 use serde_json::json;
-use std::io::Write;
+use std::{
+    io::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 async fn consumer(source: &str) -> (Project, Store) {
     let (project, store) = (project(), Store::start(Kind::Sqlite).await);
@@ -57,6 +63,42 @@ async fn secondlayer_sends_its_key_and_delivers_a_height_that_spans_pages_whole(
     project.edit("a-wrong-secret", "a-long-enough-secret");
     project.succeed("run --once").await;
     converge(&store, &chain).await;
+}
+
+#[tokio::test]
+async fn secondlayer_is_not_read_past_the_decoder_of_any_type_that_is_wanted() {
+    let chain = extended(&mut seeded(), &[], &[1; 9]);
+    let ((station, _running), decoded) = (Station::holding(&chain).await, Arc::new(AtomicU64::new(4)));
+    // As its server does, this shows the tip of one decoder, and nothing of what another has not reached.
+    let (base, lagging) = (station.project.url(""), decoded.clone());
+    let server = axum::Router::new().fallback(move |uri: axum::http::Uri| async move {
+        let checkpoint = lagging.load(Relaxed);
+        if uri.path() == "/public/status" {
+            return axum::Json(
+                json!({"index": {"decoders": [{"eventType": "print", "checkpointBlockHeight": checkpoint}]}}),
+            );
+        }
+        let mut page = get_json(&format!("{base}{uri}")).await.unwrap().1;
+        page.as_object_mut().unwrap().remove("scanned_height");
+        let events = page.get_mut("events").and_then(|events| events.as_array_mut());
+        events
+            .into_iter()
+            .for_each(|events| events.retain(|event| event["block_height"].as_u64() < Some(checkpoint)));
+        axum::Json(page)
+    });
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (project, store) =
+        consumer(&format!("secondlayer = \"http://{}\"", listener.local_addr().unwrap())).await;
+    tokio::spawn(axum::serve(listener, server).into_future());
+    project.edit(
+        "[pipelines.market.tables.sales]",
+        "[pipelines.market.tables.prints]\nevent = \"print\"\n[pipelines.market.tables.sales]",
+    );
+    let _running = project.spawn("run");
+    project.health("market", json!({"scanned_height": 3, "tip_height": 8})).await;
+    decoded.store(9, Relaxed);
+    converge(&store, &chain[..8]).await;
+    assert_eq!(store.select("prints", "block_height").await.len(), 8);
 }
 
 fn archive(blocks: &[Block], line_end: &str) -> Vec<u8> {
