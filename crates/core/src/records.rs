@@ -193,6 +193,13 @@ impl Records {
         }
     }
 
+    /// Removes the blocks from `height` on.
+    pub fn truncate(&mut self, height: u64) {
+        let kept = self.slots.partition_point(|slot| slot.height < height);
+        self.bytes.truncate(self.slots.get(kept).map_or(usize::MAX, |slot| slot.offset));
+        self.slots.truncate(kept);
+    }
+
     /// Removes every block, and keeps the room.
     pub fn clear(&mut self) {
         self.bytes.clear();

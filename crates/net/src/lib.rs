@@ -8,6 +8,7 @@ pub use reqwest::{self, Method, RequestBuilder, Response, StatusCode};
 pub use url::Url;
 
 use counterfoil_core::{Error, Result, causes};
+use reqwest::header::{HeaderMap, HeaderName};
 use std::time::Duration;
 
 /// A server, by a URL that may hold a key.
@@ -18,6 +19,7 @@ pub struct Remote {
     /// What it is and where, such as "the node at example.org".
     label: String,
     secrets: Vec<String>,
+    headers: HeaderMap,
 }
 
 /// Why a request gave no whole answer.
@@ -77,7 +79,19 @@ impl Remote {
         // Another part of the program may have chosen a provider already, which is as good.
         #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes to the build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut http = reqwest::Client::builder().timeout(timeout).connect_timeout(Duration::from_secs(10));
+        // A key in a header must not follow a redirect to another host.
+        let host = url.host_str().map(str::to_owned);
+        let redirects = reqwest::redirect::Policy::custom(move |attempt| {
+            if attempt.url().host_str() == host.as_deref() && attempt.previous().len() < 5 {
+                attempt.follow()
+            } else {
+                attempt.stop()
+            }
+        });
+        let mut http = reqwest::Client::builder()
+            .redirect(redirects)
+            .timeout(timeout)
+            .connect_timeout(Duration::from_secs(10));
         if url.scheme() == "http" {
             // Loading the system's certificates costs more than the rest of a start.
             http = http.tls_certs_only([]);
@@ -91,6 +105,7 @@ impl Remote {
             label: format!("the {role} at {}{port}", url.host_str().unwrap_or_default()),
             url,
             secrets,
+            headers: HeaderMap::new(),
         })
     }
 
@@ -109,6 +124,17 @@ impl Remote {
         self.secrets.extend((!secret.is_empty()).then(|| secret.to_owned()));
     }
 
+    /// Sends this header with each request, and keeps its value out of messages.
+    pub fn add_header(&mut self, name: &str, value: &str) -> Result<()> {
+        let header = name.trim().parse::<HeaderName>().ok().zip(value.trim().parse().ok());
+        let (name, parsed) = header.ok_or_else(|| {
+            Error::Refused(format!("the header `{name}` has a character that HTTP does not allow"))
+        })?;
+        self.headers.insert(name, parsed);
+        self.hide(value.trim().rsplit(' ').next().unwrap_or_default());
+        Ok(())
+    }
+
     /// A request to the URL, with `route` after its path and `query` after its own.
     pub fn request(&self, method: Method, route: &str, query: Option<&str>) -> RequestBuilder {
         let mut url = self.url.clone();
@@ -118,7 +144,7 @@ impl Remote {
         if let Some(query) = query {
             url.set_query(Some(&self.url.query().map_or(query.to_owned(), |own| format!("{own}&{query}"))));
         }
-        self.http.request(method, url)
+        self.http.request(method, url).headers(self.headers.clone())
     }
 
     /// `what` the server did, as one short line that is safe to show.

@@ -31,6 +31,10 @@ pub struct NodeLimits {
     pub span_blocks: u64,
     /// The most logs in one answer.
     pub results: usize,
+    /// An answer is cut at this many logs, with no error.
+    pub silent_results: usize,
+    /// Whether a range past the tip is answered with what there is, rather than refused.
+    pub clamps_ranges: bool,
     /// The most calls in one batch.
     pub batch_calls: usize,
     /// Whether logs carry `blockTimestamp`.
@@ -46,6 +50,8 @@ impl Default for NodeLimits {
         Self {
             span_blocks: 10_000,
             results: 20_000,
+            silent_results: usize::MAX,
+            clamps_ranges: false,
             batch_calls: 1000,
             stamps_logs: true,
             true_blooms: true,
@@ -227,6 +233,7 @@ impl Answerer<'_> {
             "eth_blockNumber" => quantity(self.chain.tip_height()),
             "eth_getBlockByNumber" | "eth_getBlockByHash" => self.header(self.height(&params[0])?),
             "eth_getBlockReceipts" => return self.receipts(self.height(&params[0])?),
+            "eth_getTransactionReceipt" => self.receipt(word(&params[0])),
             "eth_getLogs" => return self.logs(&params[0]),
             _ => return Err((-32601, format!("the method {method} does not exist"))),
         };
@@ -278,12 +285,29 @@ impl Answerer<'_> {
         })
     }
 
+    /// It searches the whole chain, so it is for short ones.
+    fn receipt(&self, hash: Option<B256>) -> Value {
+        let Some(block) =
+            self.chain.blocks().find(|block| block.logs.iter().any(|log| Some(log.transaction_hash) == hash))
+        else {
+            return Value::Null;
+        };
+        let mut logs: Vec<Value> = serde_json::from_str(&logs_json(&block)).expect("a list of logs");
+        logs.retain(|log| word(&log["transactionHash"]) == hash);
+        json!({"logs": logs})
+    }
+
     fn receipts(&mut self, height: Option<u64>) -> Answer {
         let Some(block) = height.and_then(|height| self.chain.block(height)) else {
             put(self.out, "null");
             return Ok(());
         };
         self.out.push(b'[');
+        if block.logs.is_empty()
+            && block.recorded_header.as_ref().is_some_and(|header| !header["transactions"][0].is_null())
+        {
+            self.out.extend(br#"{"status":"0x1","logs":[]}"#);
+        }
         for logs in block.logs.chunk_by(|a, b| a.transaction_index == b.transaction_index) {
             let (hash, index) = (logs[0].transaction_hash, logs[0].transaction_index);
             put(
@@ -311,7 +335,7 @@ impl Answerer<'_> {
                 .zip(self.height(&filter["toBlock"])?)
                 .ok_or_else(unknown)?,
         };
-        if last > self.chain.tip_height() {
+        if last > self.chain.tip_height() && !self.limits.clamps_ranges {
             return Err((-32602, "block range extends beyond current head block".into()));
         }
         if last.saturating_sub(first) >= self.limits.span_blocks {
@@ -326,6 +350,7 @@ impl Answerer<'_> {
             .filter_map(|height| self.chain.block(height))
             .filter(|block| !block.logs.is_empty())
         {
+            let room = self.limits.silent_results.saturating_sub(count);
             count += block.logs.iter().filter(|log| is_wanted(log)).count();
             if count > self.limits.results {
                 return Err((-32005, format!("query returned more than {} results", self.limits.results)));
@@ -333,7 +358,7 @@ impl Answerer<'_> {
             let place = block_fields(&block, self.limits.stamps_logs);
             let is_kept = self.limits.stamps_logs && self.chain.is_stored(block.height);
             let rendered = is_kept.then(|| block.rendered.get_or_init(|| render(&block, &place)));
-            for (index, log) in block.logs.iter().enumerate().filter(|(_, log)| is_wanted(log)) {
+            for (index, log) in block.logs.iter().enumerate().filter(|(_, log)| is_wanted(log)).take(room) {
                 match rendered {
                     Some(Rendered { json, ends }) => self.out.extend_from_slice(
                         &json[index.checked_sub(1).map_or(0, |before| ends[before])..ends[index]],

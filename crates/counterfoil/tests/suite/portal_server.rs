@@ -98,6 +98,13 @@ async fn the_last_block_covered_is_always_sent_and_a_204_comes_only_after_a_wait
         [header(936)]
     );
 
+    let unjudged = query(json!({"fromBlock": 31, "parentBlockHash": B256::repeat_byte(7)}));
+    assert_eq!(
+        served.post(STREAM, unjudged).await.0,
+        409,
+        "it may be an orphan's, from before the index was rebuilt"
+    );
+
     let next = query(json!({"fromBlock": 1001, "parentBlockHash": chain.hash(1000)})).to_string();
     let (began_at, response) =
         (std::time::Instant::now(), http().post(served.project.url(STREAM)).body(next).send().await.unwrap());
@@ -130,7 +137,8 @@ async fn hints_ascend_from_a_block_that_the_client_holds_even_once_the_fork_is_f
     let old = busy_chain(100);
     let served = Served::start(old.clone(), INDEX).await;
     let orphaned = query(json!({"fromBlock": 101, "parentBlockHash": old.hash(100)}));
-    for (depth, blocks, first_hint) in [(5, 5, 36), (0, 100, 95)] {
+    // An older and deeper fork must not lower the hints.
+    for (depth, blocks, first_hint) in [(9, 9, 36), (5, 5, 36), (0, 100, 95)] {
         served.node.change(|chain| _ = chain.orphan(depth).mine(blocks, &busy()));
         served.caught_up().await;
         let chain = served.node.chain();

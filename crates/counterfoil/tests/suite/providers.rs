@@ -89,7 +89,10 @@ async fn logs_with_no_timestamp_get_their_blocks_time() {
     let scene = Scene::new(Kind::Sqlite, busy_chain(400).mine_empty(2000).mine(5, &busy()).clone()).await;
     scene.node.set_limits(NodeLimits { stamps_logs: false, ..NodeLimits::default() });
     scene.catch_up().await;
-    assert!(scene.node.take_calls()["eth_getBlockByNumber"] < 600, "only blocks with logs need a header");
+    assert!(
+        scene.node.take_calls()["eth_getBlockByNumber"] < 1100,
+        "only blocks with logs, and quiet ones near the tip, need a header"
+    );
 }
 
 #[tokio::test]

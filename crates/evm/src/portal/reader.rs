@@ -132,17 +132,22 @@ impl PortalReader {
     }
 
     /// Fails unless the cursor's block is on the Portal's chain.
-    async fn confirm_anchor(&self) -> Result<()> {
+    async fn confirm_anchor(&mut self) -> Result<()> {
         let Some(anchor) = self.span.after.anchor() else { return Ok(()) };
         match self.source.server.standing(anchor).await? {
             Standing::Canonical => Ok(()),
-            Standing::Unknown if self.span.anchor_is_final => Ok(()),
+            Standing::Unknown if self.span.anchor_is_final => {
+                // A server refuses a hash that it cannot judge.
+                self.span.after.parent_hash = None;
+                Ok(())
+            }
             _ => Err(Error::Unanchored),
         }
     }
 
     async fn next_of_tip(&mut self, head: Head) -> Result<Page<Records>> {
-        let (server, Span { after, end_height, finalized_only, .. }) = (&self.source.server, self.span);
+        let (server, Span { after, end_height, finalized_only, .. }) =
+            (&self.source.server.clone(), self.span);
         let is_caught_up = after.next_height >= self.span.limit_exclusive(&head);
         // The first page does not wait, so that a run which has nothing to do ends at once.
         if is_caught_up
@@ -189,7 +194,9 @@ impl Reader for PortalReader {
             None => server.head().await?,
         };
         // An archive may be set to skip the check of a request's anchor.
-        if !self.span.anchor_is_final && head.finalized_height() >= self.span.after.height() {
+        if !(self.has_read && self.span.anchor_is_final)
+            && head.finalized_height() >= self.span.after.height()
+        {
             self.confirm_anchor().await?;
         }
         if self.span.finalized_only

@@ -102,7 +102,7 @@ impl Server {
         // A body may flow for as long as it likes. Silence is what is timed.
         let mut remote = Remote::new("Portal", url, Duration::from_secs(24 * 3600))?;
 
-        options.key.iter().for_each(|key| remote.hide(key));
+        options.key.iter().try_for_each(|key| remote.add_header("x-api-key", key))?;
         Ok(Self { remote, options, pace: Pace::new(None), head: Mutex::default() })
     }
 
@@ -121,11 +121,7 @@ impl Server {
     /// A 200 or a 204, or else the error that the status calls for.
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let turn = self.pace.turn(1).await;
-        let response = self
-            .patiently(
-                self.options.key.iter().fold(request, |request, key| request.header("x-api-key", key)).send(),
-            )
-            .await?;
+        let response = self.patiently(request.send()).await?;
         let status = response.status().as_u16();
         if matches!(status, 200 | 204 | 409) {
             self.pace.answered();

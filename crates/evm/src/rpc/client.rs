@@ -1,8 +1,11 @@
 //! JSON-RPC over HTTP: one call or a batch, with limits on time and size.
 
-use super::fault::{Fault, Kind};
+use super::{
+    Endpoint,
+    fault::{Fault, Kind},
+};
 use counterfoil_core::Result;
-use counterfoil_net::{Method, Remote, Trouble, fetch};
+use counterfoil_net::{Method, Pace, Remote, Trouble, Turn, fetch};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
@@ -23,6 +26,7 @@ const FIRST_BATCH_CALLS: usize = 100;
 pub(super) struct Client {
     remote: Remote,
     slots: Semaphore,
+    pace: Pace,
     next_id: AtomicU64,
     batch_calls: AtomicUsize,
 }
@@ -30,6 +34,7 @@ pub(super) struct Client {
 /// An HTTP answer, not yet parsed, so that results can borrow from it.
 pub(super) struct Answer {
     first_id: u64,
+    turn: Turn,
     status: u16,
     retry_after: Option<Duration>,
     pub body: Vec<u8>,
@@ -43,13 +48,23 @@ struct Reply<T> {
 }
 
 impl Client {
-    pub fn new(url: &str, timeout: Duration) -> Result<Self> {
+    pub fn new(endpoint: &Endpoint, timeout: Duration) -> Result<Self> {
+        let mut remote = Remote::new("node", &endpoint.url, timeout)?;
+        endpoint.headers.iter().try_for_each(|(name, value)| remote.add_header(name, value))?;
+        let batch_calls =
+            endpoint.max_rps.map_or(FIRST_BATCH_CALLS, |rate| FIRST_BATCH_CALLS.min(rate.max(1) as usize));
         Ok(Self {
-            remote: Remote::new("node", url, timeout)?,
+            remote,
             slots: Semaphore::new(CONCURRENT_REQUESTS),
+            pace: Pace::new(endpoint.max_rps),
             next_id: 1.into(),
-            batch_calls: FIRST_BATCH_CALLS.into(),
+            batch_calls: batch_calls.into(),
         })
+    }
+
+    /// `what` the endpoint did, in words that are safe to show.
+    pub fn describe(&self, what: &str) -> String {
+        self.remote.describe(what)
     }
 
     /// One call's result; `None` if it is null.
@@ -96,6 +111,7 @@ impl Client {
             _ => params.iter().zip(first_id..).map(call).collect(),
         };
         let _slot = self.slots.acquire().await;
+        let turn = self.pace.turn(params.len() as u32).await;
         let request = self
             .remote
             .request(Method::POST, "", None)
@@ -109,8 +125,10 @@ impl Client {
             };
             self.fault(kind, &trouble.to_string())
         })?;
+        self.pace.answered();
         Ok(Answer {
             first_id,
+            turn,
             status: answer.status.as_u16(),
             retry_after: answer.retry_after,
             body: answer.body,
@@ -172,6 +190,12 @@ impl Client {
 
     fn unwrap<T>(&self, answer: &Answer, reply: Reply<T>, id: u64) -> Result<Option<T>, Fault> {
         match reply.error {
+            // Filecoin says this of a height with no block.
+            Some(error)
+                if error["message"].as_str().is_some_and(|message| message.contains("null round")) =>
+            {
+                Ok(None)
+            }
             Some(error) => Err(self.refusal(answer, &error)),
             None if answer.status != 200 => {
                 Err(self.refusal(answer, &String::from_utf8_lossy(&answer.body).into()))
@@ -190,6 +214,9 @@ impl Client {
             .as_f64()
             .and_then(|s| Duration::try_from_secs_f64(s).ok());
         let kind = Kind::of(answer.status, error["code"].as_i64(), &message, answer.retry_after.or(backoff));
+        if let Kind::SlowDown(wait) = kind {
+            self.pace.refused(answer.turn, wait);
+        }
         let status = if answer.status == 200 { String::new() } else { format!("(HTTP {}) ", answer.status) };
         self.fault(kind, &format!("{status}said: {message}"))
     }

@@ -18,6 +18,8 @@ pub(super) enum Kind {
     SpanTooWide,
     /// Ask for less: these blocks hold too much.
     TooManyResults,
+    /// Name fewer addresses in a call.
+    TooManyAddresses,
     /// Put fewer calls in a batch.
     BatchTooLarge,
     /// Wait, for this long if the provider said.
@@ -70,6 +72,7 @@ impl Kind {
             _ if says(UNKNOWN_BLOCK) => Self::UnknownBlock,
             _ if says(TOO_MANY_RESULTS) => Self::TooManyResults,
             _ if says(SLOW_DOWN) => Self::SlowDown(retry_after.or_else(|| stated_wait(&message))),
+            _ if says(&["addresses"]) => Self::TooManyAddresses,
             _ if says(&["batch"]) => Self::BatchTooLarge,
             _ if says(SPAN_TOO_WIDE) => Self::SpanTooWide,
             (402 | 429, _) | (_, Some(429 | 1008 | -32007 | -32009 | -32016 | -32090)) => {
@@ -89,7 +92,14 @@ impl Kind {
 impl Fault {
     /// Whether a smaller question might be answered at once.
     pub fn may_be_size(&self) -> bool {
-        matches!(self.kind, Kind::SpanTooWide | Kind::TooManyResults | Kind::BatchTooLarge | Kind::Refused)
+        matches!(
+            self.kind,
+            Kind::SpanTooWide
+                | Kind::TooManyResults
+                | Kind::TooManyAddresses
+                | Kind::BatchTooLarge
+                | Kind::Refused
+        )
     }
 
     /// The decimal numbers in the provider's words, reading `10,000` and `10k` as people do.
@@ -123,5 +133,120 @@ impl From<Fault> for Error {
             )),
             _ => Self::Unavailable(text),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Fault, Kind, Kind::*};
+    use std::time::Duration;
+
+    /// Each line is a status, a code or `-`, the limit in blocks that is stated or `-`, and the provider's words.
+    fn expect(table: &str, is_right: impl Fn(Kind) -> bool) {
+        for line in table.trim().lines() {
+            let [status, code, limit, message] = Vec::from_iter(line.trim().splitn(4, ' '))[..] else {
+                panic!("{line}")
+            };
+            let fault = Fault {
+                kind: Kind::of(status.parse().unwrap(), code.parse().ok(), message, None),
+                text: format!("it said: {message}"),
+            };
+            assert!(is_right(fault.kind), "{line}: {:?}", fault.kind);
+            if let Ok(limit) = limit.parse::<u64>() {
+                let mut limits = crate::rpc::limits::Limits::default();
+                limits.refused(7_000_000, 7_999_999, &fault);
+                assert_eq!(limits.span_blocks, limit, "{line}");
+            }
+        }
+    }
+
+    #[test]
+    fn providers_that_want_fewer_blocks() {
+        let table = "
+            400 -32600 10 Under the Free tier plan, you can make eth_getLogs requests with up to a 10 block range. Based on your parameters, this block range should work: [0xA, 0xB].
+            400 -32600 500 You can make eth_getLogs requests with up to a 500 block range.
+            200 -32602 10000 range 1000000 exceeds limit of 10000
+            413 -32614 10000 eth_getLogs is limited to a 10,000 range
+            413 - 10000 eth_getLogs and eth_newFilter are limited to a 10,000 blocks range
+            200 -32600 - block range is too wide
+            200 - 10000 maximum [from, to] blocks distance: 10000
+            200 - 800 Max range: 800
+            200 35 10000 ranges over 10000 blocks are not supported on freetier
+            200 - 50000 exceed maximum block range: 50000
+            200 - - Block range limit exceeded.
+            200 - 1000 please limit the query to at most 1000 blocks
+            200 - 1024 eth_getLogs is limited to 1024 block range
+            200 - 1000 eth_getLogs is limited to a 1000 blocks range
+            200 - 100 Maximum allowed number of requested blocks is 100
+            200 - 10000 eth_getLogs range is too large, max is 10k blocks
+            200 - - block range too large
+            200 - - Block range is too large
+            200 - 2048 requested too many blocks from 7000000 to 7999999, maximum is set to 2048
+            200 -32000 5000 block range is larger than max block range, block range = 5120, max block range = 5000
+            200 -32012 - range too large
+            200 -32602 2000 exceed maximum block range 2000
+            200 -32602 100000 query exceeds max block range 100000
+            200 -32602 1000 query block range exceeds server limit, narrow your filter: 1000
+            200 -32005 - Requested range exceeds maximum RPC range limit
+            200 - 1024 block range is too wide (maximum 1024)";
+        expect(table, |kind| kind == SpanTooWide);
+    }
+
+    #[test]
+    fn providers_that_want_less_of_something_else() {
+        let table = "
+            200 - - Log response size exceeded.
+            200 -32005 - query returned more than 10000 results. Try with this block range [0xA, 0xB]
+            200 - - query exceeds max results
+            200 - - response size should not greater than 2097152 bytes
+            200 - - backend response too large
+            200 - - logs matched by query exceeds limit of 10000
+            200 -32003 - response too large
+            200 -32002 - request timed out
+            200 -32602 - query exceeds max results 20000, retry with the range 5-9
+            200 -32008 - Response is too big
+            200 -32602 - query returns too many logs, narrow your filter: 20000
+            200 -32005 - Too many logs requested. Max logs per response is 20000.
+            200 -32602 - Query returned more than 10000 results. Try with this block range [0xA, 0xB].";
+        expect(table, |kind| kind == TooManyResults);
+        expect("200 -32000 - exceed max addresses or topics per search position", |kind| {
+            kind == TooManyAddresses
+        });
+        expect("200 - - batch too large\n200 -32005 - Number of requests exceeds max batch size", |kind| {
+            kind == BatchTooLarge
+        });
+    }
+
+    #[test]
+    fn providers_that_want_us_to_wait() {
+        let table = "
+            200 429 - Your app has exceeded its compute units per second capacity.
+            200 -32016 - over rate limit
+            200 -32005 - project ID request rate exceeded
+            200 -32005 - daily request count exceeded, request rate limited
+            200 -32007 - 100/second request limit reached
+            200 -32012 - credits limited to 6000/sec
+            200 -32009 - no reason
+            429 - - no reason
+            200 -32005 - rate limit
+            200 1008 - Too many concurrent requests
+            402 - - Monthly capacity limit
+            402 - - You have reached the free tier";
+        expect(table, |kind| kind == SlowDown(None));
+        for (hint, wait_ms) in
+            [("retry in 10s", 10_000), ("retry in 10m0s", 600_000), ("try again in 4ms", 4)]
+        {
+            let line = format!("429 -32090 - Too many requests, reason: call rate limit exhausted, {hint}");
+            expect(&line, |kind| kind == SlowDown(Some(Duration::from_millis(wait_ms))));
+        }
+        expect(
+            "200 -32055 - No nodes available\n200 - - no backend is currently healthy to serve traffic\n502 - - <html>",
+            |kind| kind == Broken,
+        );
+        expect(
+            "200 -32602 - block range extends beyond current head block\n200 -32000 - header not found",
+            |kind| kind == UnknownBlock,
+        );
+        expect("200 4444 - pruned history unavailable", |kind| kind == Pruned);
     }
 }

@@ -4,8 +4,9 @@ use super::{
     client::{Answer, DIVISIBLE_ANSWER_BYTES, SINGLE_BLOCK_ANSWER_BYTES},
     fault::{Fault, Kind},
     limits::Window,
-    node::{Node, View, hex},
-    wire::{Unusable, WireLog, WireReceipt, to_records},
+    node::{Node, View, hex, is_null_round},
+    receipts::BloomTest,
+    wire::{Unusable, WireLog, to_records},
 };
 use crate::{LogFilter, Selector};
 use alloy_primitives::B256;
@@ -15,15 +16,16 @@ use counterfoil_core::{
 };
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 /// A page ends early once its records reach this size.
 const PAGE_BYTES: usize = 4 << 20;
 /// A page takes at most this many calls at the endpoint's widest span. Its two headers are then a small
 /// part of its cost, even where that span is ten blocks.
 const CALLS_PER_PAGE: u64 = 16;
-/// geth takes no more addresses than this in one call.
-const ADDRESSES_PER_CALL: usize = 1000;
 const MOST_LINKED_BLOCKS_PER_PAGE: usize = 64;
 
 /// A page, and the hash that the block before it must have.
@@ -34,18 +36,48 @@ pub(super) struct Fetched {
     pub window: Window,
 }
 
+/// What some calls of `eth_getLogs` gave.
+struct Answered {
+    logs: Records,
+    /// The height of the last log of each call that a cap may have cut.
+    maybe_cut: Vec<u64>,
+    /// Every call had a log at this height or later, so its backend had got this far.
+    proven_height: Option<u64>,
+}
+
 pub(super) struct Fetcher {
     pub node: Arc<Node>,
     pub filter: LogFilter,
-    /// `eth_getLogs` filters that together cover `filter`.
-    queries: Vec<Map<String, Value>>,
+    /// One for each selector.
+    pub bloom_tests: Vec<BloomTest>,
+    /// How many contracts it names.
+    addresses: usize,
     /// Where the last reader left off, so that the next need not learn it again.
     pub window: Mutex<Window>,
 }
 
 impl Fetcher {
     pub fn new(node: Arc<Node>, filter: LogFilter) -> Self {
-        Self { node, queries: queries(&filter), filter, window: Mutex::default() }
+        Self {
+            node,
+            bloom_tests: filter.0.iter().map(BloomTest::new).collect(),
+            addresses: filter
+                .0
+                .iter()
+                .flat_map(|selector| &selector.addresses)
+                .collect::<BTreeSet<_>>()
+                .len(),
+            filter,
+            window: Mutex::default(),
+        }
+    }
+
+    /// How many calls it takes to read `blocks` blocks, going by the endpoint's limits alone.
+    pub fn least_calls(&self, blocks: u64) -> u64 {
+        let limits = self.node.limits.lock();
+        blocks
+            .div_ceil(limits.span_blocks)
+            .saturating_mul(self.addresses.div_ceil(limits.addresses).max(1) as u64)
     }
 
     /// How many blocks the next page of history should cover.
@@ -62,7 +94,7 @@ impl Fetcher {
         let before = if unfinalized { self.node.headers(&[last]).await?.pop() } else { None };
         let (mut records, mut next) = (Records::default(), first);
         for _ in 0..CALLS_PER_PAGE {
-            let (logs, end) = self.some_logs(next, last, &mut window).await?;
+            let (logs, end) = self.some_logs(next, last, view, &mut window).await?;
             records.append(logs);
             next = end + 1;
             if next > last || records.size_bytes() >= PAGE_BYTES {
@@ -70,6 +102,10 @@ impl Fetcher {
             }
         }
         let end = next - 1;
+        self.node
+            .held_from
+            .fetch_min(records.blocks().next().map_or(u64::MAX, |block| block.header.height), Relaxed);
+        self.expect_history(first, end).await?;
         let untimed =
             records.blocks().filter(|block| block.header.timestamp == 0).map(|block| block.header.height);
         let heights: BTreeSet<_> =
@@ -100,7 +136,13 @@ impl Fetcher {
     }
 
     /// The logs from `first` to some height up to `last`, and that height. Each retry asks for less.
-    async fn some_logs(&self, first: u64, last: u64, window: &mut Window) -> Result<(Records, u64)> {
+    async fn some_logs(
+        &self,
+        first: u64,
+        last: u64,
+        view: View,
+        window: &mut Window,
+    ) -> Result<(Records, u64)> {
         let mut most_blocks = last - first + 1;
         loop {
             let blocks = most_blocks.min(window.blocks).min(self.node.limits.lock().span_blocks);
@@ -109,18 +151,21 @@ impl Fetcher {
                 .logs(&[json!({"fromBlock": hex(first), "toBlock": hex(end)})], blocks, window)
                 .await
             {
-                Ok(logs) => {
+                Ok(answered) => {
                     self.node.limits.lock().answered(blocks);
-                    if logs.blocks().any(|block| !(first..=end).contains(&block.header.height)) {
+                    if answered.logs.blocks().any(|block| !(first..=end).contains(&block.header.height)) {
                         let cause = format!("sent logs from outside blocks {first} to {end}");
                         return Err(self.node.client.fault(Kind::Broken, &cause).into());
                     }
-                    return Ok((logs, end));
+                    return self.whole_blocks(answered, first, end, view).await;
                 }
                 Err(fault) => fault,
             };
+            if self.node.limits.lock().refused_addresses(self.addresses, blocks, &fault) {
+                continue;
+            }
             if blocks == 1 && fault.may_be_size() {
-                return Ok((self.logs_from_receipts(hex(first), fault).await?, first));
+                return Ok((self.receipts_or_fault(&self.node.headers(&[first]).await?[0]).await?, first));
             }
             if !(fault.may_be_size() || fault.kind == Kind::TimedOut) {
                 return Err(fault.into());
@@ -137,18 +182,54 @@ impl Fetcher {
         }
     }
 
+    /// The blocks from `first` that `answered` has whole, and the last of them, which is at most `end`.
+    async fn whole_blocks(
+        &self,
+        answered: Answered,
+        first: u64,
+        end: u64,
+        view: View,
+    ) -> Result<(Records, u64)> {
+        let Answered { mut logs, maybe_cut, proven_height } = answered;
+        // A block that may be cut is asked for again, unless it is the first: only its receipts can help then.
+        let end = maybe_cut.iter().min().map_or(end, |cut| cut.saturating_sub(1).clamp(first, end));
+        logs.truncate(end + 1);
+        // A backend that lags answers with what it has, so the blocks after its last log are in doubt.
+        let within_lag = view.tip.height.saturating_sub(self.node.lag_blocks.load(Relaxed));
+        let unproven = proven_height.map_or(first, |height| height + 1).max(within_lag).max(first)..=end;
+        let heights: BTreeSet<_> =
+            unproven.chain(maybe_cut.iter().copied().filter(|cut| *cut == first)).collect();
+        let headers = self.node.headers(&Vec::from_iter(heights)).await?;
+        Ok((self.mend(logs, &headers, &maybe_cut).await?, end))
+    }
+
     /// A page of the first blocks of `branch`, each asked for by hash, so that no fork can mix in.
     pub async fn linked(&self, branch: &[Header], view: View) -> Result<Fetched> {
         let mut window = *self.window.lock();
         let mut most_blocks = branch.len().min(MOST_LINKED_BLOCKS_PER_PAGE).min(window.blocks as usize);
         let (headers, logs) = loop {
             let headers = &branch[..most_blocks.min(self.node.client.batch_calls())];
-            let scopes: Vec<_> = headers.iter().map(|header| json!({"blockHash": header.hash})).collect();
+            let scopes: Vec<_> = headers
+                .iter()
+                .filter(|header| !is_null_round(header))
+                .map(|header| json!({"blockHash": header.hash}))
+                .collect();
+            if scopes.is_empty() {
+                break (headers, Records::default());
+            }
             match self.logs(&scopes, headers.len() as u64, &mut window).await {
-                Ok(logs) => break (headers, logs),
+                Ok(Answered { logs, maybe_cut, .. }) => {
+                    break (headers, self.mend(logs, headers, &maybe_cut).await?);
+                }
+                Err(fault)
+                    if self.node.limits.lock().refused_addresses(
+                        self.addresses,
+                        headers.len() as u64,
+                        &fault,
+                    ) => {}
                 Err(fault) if fault.may_be_size() && headers.len() > 1 => most_blocks = headers.len() / 2,
                 Err(fault) if fault.may_be_size() => {
-                    break (headers, self.logs_from_receipts(json!(headers[0].hash), fault).await?);
+                    break (headers, self.receipts_or_fault(&headers[0]).await?);
                 }
                 Err(fault) => return Err(fault.into()),
             }
@@ -172,11 +253,12 @@ impl Fetcher {
     }
 
     /// The logs of every query in every scope, where the scopes cover `blocks` blocks together.
-    async fn logs(&self, scopes: &[Value], blocks: u64, window: &mut Window) -> Result<Records, Fault> {
+    async fn logs(&self, scopes: &[Value], blocks: u64, window: &mut Window) -> Result<Answered, Fault> {
         let client = &self.node.client;
         let most_bytes = if blocks == 1 { SINGLE_BLOCK_ANSWER_BYTES } else { DIVISIBLE_ANSWER_BYTES };
         let mut answers: Vec<Answer> = Vec::new();
-        for query in &self.queries {
+        let addresses_per_call = self.node.limits.lock().addresses;
+        for query in &queries(&self.filter, addresses_per_call) {
             let scoped = |scope: &Value| {
                 json!([query
                     .clone()
@@ -191,30 +273,24 @@ impl Fetcher {
                     .await?,
             );
         }
-        let mut logs: Vec<WireLog<'_>> = Vec::new();
+        let (mut logs, mut maybe_cut, mut proven_height) = (Vec::new(), Vec::new(), Some(u64::MAX));
         for answer in &answers {
             for result in client.results::<Vec<WireLog<'_>>>(answer, scopes.len())? {
                 let mut result =
                     result.ok_or_else(|| client.fault(Kind::Broken, "sent null for a list of logs"))?;
+                let last_height = result.iter().map(|log| log.block_number.0).max();
+                maybe_cut.extend(last_height.filter(|_| self.node.limits.lock().may_be_cut(result.len())));
+                proven_height = proven_height.min(last_height);
                 if logs.is_empty() { logs = result } else { logs.append(&mut result) }
             }
         }
         let bytes = answers.iter().map(|answer| answer.body.len()).sum();
+        self.node.limits.lock().answered_addresses(self.addresses);
         window.answered(blocks, logs.len(), bytes, &self.node.limits.lock());
-        self.select(logs)
+        Ok(Answered { logs: self.select(logs)?, maybe_cut, proven_height })
     }
 
-    /// The logs of one block that has more than `eth_getLogs` will give. Fails with `refusal` if the
-    /// receipts are not to be had either.
-    async fn logs_from_receipts(&self, block: Value, refusal: Fault) -> Result<Records, Fault> {
-        let client = &self.node.client;
-        let answer =
-            client.send("eth_getBlockReceipts", &[json!([block])], SINGLE_BLOCK_ANSWER_BYTES).await?;
-        let receipts = client.result::<Vec<WireReceipt<'_>>>(&answer).ok().flatten().ok_or(refusal)?;
-        self.select(receipts.into_iter().flat_map(|receipt| receipt.logs).collect())
-    }
-
-    fn select(&self, logs: Vec<WireLog<'_>>) -> Result<Records, Fault> {
+    pub fn select(&self, logs: Vec<WireLog<'_>>) -> Result<Records, Fault> {
         to_records(logs, &self.filter).map_err(|unusable| match unusable {
             Unusable::Mixed => self.node.client.fault(Kind::Broken, "sent logs from two branches at once"),
             Unusable::Malformed(cause) => {
@@ -226,7 +302,7 @@ impl Fetcher {
 
 /// Few calls that cover `filter` without fetching much more: one for the selectors that name contracts,
 /// and one for those that do not.
-fn queries(filter: &LogFilter) -> Vec<Map<String, Value>> {
+fn queries(filter: &LogFilter, addresses_per_call: usize) -> Vec<Map<String, Value>> {
     let (named, unnamed): (Vec<_>, Vec<_>) =
         filter.0.iter().partition(|selector| !selector.addresses.is_empty());
     let query = |selectors: &[&Selector]| {
@@ -241,7 +317,7 @@ fn queries(filter: &LogFilter) -> Vec<Map<String, Value>> {
     };
     let addresses: BTreeSet<_> = named.iter().flat_map(|selector| &selector.addresses).collect();
     let addresses = Vec::from_iter(addresses);
-    let by_address = addresses.chunks(ADDRESSES_PER_CALL).map(|addresses| {
+    let by_address = addresses.chunks(addresses_per_call).map(|addresses| {
         let mut query = query(&named);
         query.insert("address".into(), json!(addresses));
         query

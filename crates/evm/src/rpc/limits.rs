@@ -9,12 +9,22 @@ const WIDEST_WINDOW_BLOCKS: u64 = 10_000_000;
 /// A limit that the provider stated is tried again only after this many calls at it.
 const STATED_LIMIT_CALLS: u32 = 4096;
 
+/// No provider cuts answers shorter than this.
+const LEAST_SILENT_CAP_LOGS: usize = 10;
+
+/// geth takes no more than this.
+const ADDRESSES_PER_CALL: usize = 1000;
+
 /// What an endpoint allows, as learned from its refusals. Shared by all that use it.
 #[derive(Debug)]
 pub(super) struct Limits {
     /// The most blocks to ask for in one call.
     pub span_blocks: u64,
+    /// The most addresses to name in one call.
+    pub addresses: usize,
+    most_addresses_answered: usize,
     results: u64,
+    longest_answer_logs: usize,
     widest_answered_blocks: u64,
     /// How many calls at the full span must succeed before a wider one is tried, and how many have.
     calls_before_probe: u32,
@@ -26,7 +36,10 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             span_blocks: WIDEST_WINDOW_BLOCKS,
+            addresses: ADDRESSES_PER_CALL,
+            most_addresses_answered: 1,
             results: u64::MAX,
+            longest_answer_logs: LEAST_SILENT_CAP_LOGS,
             widest_answered_blocks: 0,
             calls_before_probe: 4,
             calls_at_span: 0,
@@ -36,6 +49,33 @@ impl Default for Limits {
 }
 
 impl Limits {
+    pub fn answered_addresses(&mut self, addresses: usize) {
+        self.most_addresses_answered = self.most_addresses_answered.max(addresses.min(self.addresses));
+    }
+
+    /// Learns from the refusal of `blocks` blocks of `addresses` addresses. Returns whether those were to blame.
+    pub fn refused_addresses(&mut self, addresses: usize, blocks: u64, fault: &Fault) -> bool {
+        let named = addresses.min(self.addresses);
+        // With no span left to blame, any wording at all may mean the addresses.
+        let is_blamed = named > self.most_addresses_answered
+            && (fault.kind == Kind::TooManyAddresses || (fault.kind == Kind::Refused && blocks == 1));
+        if is_blamed {
+            *self = Self {
+                addresses: named / 2,
+                longest_answer_logs: self.longest_answer_logs,
+                ..Self::default()
+            };
+        }
+        is_blamed
+    }
+
+    /// Whether an answer of this many logs may have been cut by a cap. One that is shorter than another from
+    /// the same endpoint cannot have been.
+    pub fn may_be_cut(&mut self, logs: usize) -> bool {
+        self.longest_answer_logs = self.longest_answer_logs.max(logs);
+        logs == self.longest_answer_logs
+    }
+
     pub fn answered(&mut self, blocks: u64) {
         self.widest_answered_blocks = self.widest_answered_blocks.max(blocks);
         if blocks < self.span_blocks {

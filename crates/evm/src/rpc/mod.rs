@@ -1,17 +1,18 @@
 //! Logs from a JSON-RPC node.
 
 mod client;
+mod failover;
 mod fault;
 mod fetch;
 mod limits;
 mod node;
 mod reader;
+mod receipts;
 pub(crate) mod wire;
 
 use crate::{EvmChain, LogFilter, LogSource};
-use counterfoil_core::{
-    BlockRef, Head, Network, Reader, Result, Source, Span, Standing, async_trait, records::Records,
-};
+use counterfoil_core::{Error, Result};
+use failover::{Endpoints, RpcSource};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 /// How to follow a node.
@@ -35,9 +36,26 @@ impl Default for RpcOptions {
     }
 }
 
-/// An EVM chain behind a JSON-RPC endpoint.
+/// One node's URL, and how to ask it.
+#[derive(Clone, Default)]
+pub struct Endpoint {
+    /// An `http(s)://` URL.
+    pub url: String,
+    /// The most calls to send in a second, over all pipelines. Each call of a batch counts.
+    pub max_rps: Option<u32>,
+    /// Sent with each request. Their values are kept out of messages.
+    pub headers: BTreeMap<String, String>,
+}
+
+impl From<&str> for Endpoint {
+    fn from(url: &str) -> Self {
+        Self { url: url.to_owned(), ..Self::default() }
+    }
+}
+
+/// An EVM chain behind JSON-RPC.
 #[derive(Clone)]
-pub struct Rpc(Arc<node::Node>);
+pub struct Rpc(Arc<Endpoints>);
 
 impl Rpc {
     /// The chain at an `http(s)://` URL. Nothing is sent until a source reads.
@@ -47,44 +65,27 @@ impl Rpc {
 
     /// The same, with other than the default options.
     pub fn with_options(url: &str, options: RpcOptions) -> Result<Self> {
-        let client = client::Client::new(url, options.request_timeout)?;
-        Ok(Self(Arc::new(node::Node::new(client, options))))
+        Self::with_endpoints(&[url.into()], options)
+    }
+
+    /// The chain at several endpoints, in order of preference. One that fails is left for the next, until it
+    /// has recovered.
+    pub fn with_endpoints(endpoints: &[Endpoint], options: RpcOptions) -> Result<Self> {
+        if endpoints.is_empty() {
+            return Err(Error::Refused("the list of endpoints is empty. Give a node's URL".into()));
+        }
+        let node = |endpoint| {
+            Ok(Arc::new(node::Node::new(
+                client::Client::new(endpoint, options.request_timeout)?,
+                options.clone(),
+            )))
+        };
+        Ok(Self(Arc::new(Endpoints::new(endpoints.iter().map(node).collect::<Result<_>>()?))))
     }
 }
 
 impl EvmChain for Rpc {
     fn logs(&self, filter: LogFilter) -> LogSource {
-        Arc::new(RpcSource(Arc::new(fetch::Fetcher::new(self.0.clone(), filter))))
-    }
-}
-
-struct RpcSource(Arc<fetch::Fetcher>);
-
-#[async_trait]
-impl Source for RpcSource {
-    type Batch = Records;
-
-    fn selections(&self) -> BTreeMap<String, String> {
-        [("records".to_owned(), self.0.filter.to_string())].into()
-    }
-
-    fn walks(&self) -> bool {
-        true
-    }
-
-    async fn network(&self) -> Result<Network> {
-        self.0.node.network().await
-    }
-
-    async fn head(&self) -> Result<Head> {
-        Ok(self.0.node.view().await?.head())
-    }
-
-    async fn standing(&self, block: BlockRef) -> Result<Standing> {
-        self.0.node.standing(block).await
-    }
-
-    fn read(&self, span: Span) -> Box<dyn Reader<Batch = Records>> {
-        Box::new(reader::RpcReader::new(self.0.clone(), span))
+        Arc::new(RpcSource::new(self.0.clone(), &filter))
     }
 }

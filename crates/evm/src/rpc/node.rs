@@ -8,11 +8,11 @@ use super::{
     wire::WireHeader,
 };
 use crate::scalars::Quantity;
-use counterfoil_core::{BlockRef, Error, Head, Network, Result, Standing, records::Header};
+use counterfoil_core::{BlockHash, BlockRef, Error, Head, Network, Result, Standing, records::Header};
 use serde_json::{Value, json};
 use std::{
-    collections::BTreeMap,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    collections::{BTreeMap, HashMap},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 use tokio::{sync::Mutex, time::Instant};
@@ -23,6 +23,19 @@ pub(super) const LINKED_BLOCKS: u64 = 256;
 const POLLS_PER_FINALITY: u32 = 5;
 /// With no `finalized` tag, a block is final when it is both this many blocks and this long behind the tip.
 const UNTAGGED_FINALITY: (u64, Duration) = (256, Duration::from_secs(3600));
+
+/// How far behind the tip a backend is taken to be able to lag: at first, and at most once one has been seen to.
+const LAG_BLOCKS: (u64, u64) = (512, 8192);
+
+/// The longest run of heights with no block that is bridged.
+const MOST_NULL_ROUNDS: u64 = 32;
+
+/// What a header says of its block's contents.
+#[derive(Clone, Copy)]
+pub(super) struct Outline {
+    pub bloom: [u8; 256],
+    pub has_transactions: bool,
+}
 
 /// The chain at one poll.
 #[derive(Clone, Copy)]
@@ -43,6 +56,12 @@ pub(super) struct Node {
     pub client: Client,
     pub options: RpcOptions,
     pub limits: parking_lot::Mutex<Limits>,
+    /// The lowest height whose logs it is known to hold.
+    pub held_from: AtomicU64,
+    /// How far behind the tip an answer may stop short in silence.
+    pub lag_blocks: AtomicU64,
+    highest_tip: AtomicU64,
+    outlines: parking_lot::Mutex<HashMap<BlockHash, Outline>>,
     has_answered: AtomicBool,
     poll: Mutex<Poll>,
     /// Recent headers by height. They may be stale: one is used only where its child names its hash.
@@ -58,8 +77,49 @@ struct Poll {
 
 impl Node {
     pub fn new(client: Client, options: RpcOptions) -> Self {
-        let (limits, poll, recent) = Default::default();
-        Self { client, options, limits, has_answered: false.into(), poll, recent }
+        let (limits, highest_tip, outlines, poll, recent) = Default::default();
+        let (held_from, lag_blocks) = (u64::MAX.into(), LAG_BLOCKS.0.into());
+        Self {
+            client,
+            options,
+            limits,
+            held_from,
+            lag_blocks,
+            highest_tip,
+            outlines,
+            has_answered: false.into(),
+            poll,
+            recent,
+        }
+    }
+
+    /// The header, with its outline kept for later.
+    fn keep(&self, wire: WireHeader) -> Header {
+        let bloom = wire.logs_bloom.as_ref().and_then(|bloom| bloom[..].try_into().ok()).unwrap_or([0; 256]);
+        let outline = Outline {
+            bloom,
+            has_transactions: wire.transactions.as_ref().is_some_and(|all| !all.is_empty()),
+        };
+        let (header, mut outlines) = (Header::from(wire), self.outlines.lock());
+        if outlines.len() as u64 > 2 * LAG_BLOCKS.1 {
+            outlines.clear();
+        }
+        outlines.insert(header.hash, outline);
+        header
+    }
+
+    pub async fn outline(&self, header: &Header) -> Result<Outline> {
+        let kept = || self.outlines.lock().get(&header.hash).copied();
+        if kept().is_none() {
+            self.headers(&[header.height]).await?;
+        }
+        kept().ok_or(Error::Unanchored)
+    }
+
+    /// Takes note of a backend that had no block above `height`.
+    fn saw_backend_at(&self, height: u64) {
+        let lag_blocks = self.highest_tip.fetch_max(height, Relaxed).saturating_sub(height);
+        self.lag_blocks.fetch_max(lag_blocks.saturating_mul(2).min(LAG_BLOCKS.1), Relaxed);
     }
 
     pub async fn network(&self) -> Result<Network> {
@@ -95,14 +155,15 @@ impl Node {
             _ => None,
         };
         let tip = self.client.call::<WireHeader>("eth_getBlockByNumber", json!(["latest", false])).await?;
-        let tip = Header::from(tip.ok_or_else(|| self.client.fault(Kind::Broken, "has no latest block"))?);
+        let tip = self.keep(tip.ok_or_else(|| self.client.fault(Kind::Broken, "has no latest block"))?);
+        self.saw_backend_at(tip.height);
         poll.has_finalized_tag |= tagged.is_some();
         let known = last.and_then(|view| view.finalized);
         let finalized = match self.options.finality_depth {
             Some(_) if last.is_some_and(|view| view.tip == tip) => known,
             Some(0) => Some(tip.id()),
             Some(depth) => match tip.height.checked_sub(depth) {
-                Some(height) => self.optional_header(hex(height)).await?.map(|header| header.id()),
+                Some(height) => self.optional_header(hex(height)).await?.map(|header| header.id()).or(known),
                 None => None,
             },
             None if poll.has_finalized_tag || !finality_due => tagged.map(|header| header.id()).or(known),
@@ -181,15 +242,53 @@ impl Node {
 
     /// The headers at `heights`, which the node should have.
     pub async fn headers(&self, heights: &[u64]) -> Result<Vec<Header>> {
+        let mut headers = Vec::with_capacity(heights.len());
+        for (header, &height) in self.headers_if_any(heights).await?.into_iter().zip(heights) {
+            headers.push(match header {
+                Some(header) => header,
+                None => self.null_round(height).await?,
+            });
+        }
+        Ok(headers)
+    }
+
+    async fn headers_if_any(&self, heights: &[u64]) -> Result<Vec<Option<Header>>> {
         let params: Vec<_> = heights.iter().map(|&height| json!([hex(height), false])).collect();
         let headers = self.client.call_each::<WireHeader>("eth_getBlockByNumber", &params).await?;
-        let checked = |(header, height): (Option<WireHeader>, &u64)| {
-            header.map(Header::from).filter(|header| header.height == *height).ok_or_else(|| {
-                let cause = format!("has no block {height}: it is lagging, or that history is pruned");
-                self.client.fault(Kind::UnknownBlock, &cause).into()
-            })
-        };
-        headers.into_iter().zip(heights).map(checked).collect()
+        Ok(headers
+            .into_iter()
+            .zip(heights)
+            .map(|(wire, height)| wire.map(|wire| self.keep(wire)).filter(|header| header.height == *height))
+            .collect())
+    }
+
+    /// What stands for a height with no block: the block before it once more, as its own child. Fails unless
+    /// the next block names that one as its parent.
+    async fn null_round(&self, height: u64) -> Result<Header> {
+        for reach in [1, 8, MOST_NULL_ROUNDS] {
+            let near =
+                self.headers_if_any(&Vec::from_iter(height.saturating_sub(reach)..=height + reach)).await?;
+            let near = || near.iter().flatten();
+            match (
+                near().rfind(|header| header.height < height),
+                near().find(|header| header.height >= height),
+            ) {
+                (_, Some(found)) if found.height == height => return Ok(*found),
+                (Some(before), Some(after)) if after.parent_hash == Some(before.hash) => {
+                    return Ok(Header { height, parent_hash: Some(before.hash), ..*before });
+                }
+                (Some(_), Some(_)) => break,
+                _ => {}
+            }
+        }
+        self.saw_backend_at(height.saturating_sub(1));
+        Err(self
+            .client
+            .fault(
+                Kind::UnknownBlock,
+                &format!("has no block {height}: it is lagging, or that history is pruned"),
+            )
+            .into())
     }
 
     /// A header that a healthy node may well not have, or not know by that tag.
@@ -206,4 +305,9 @@ impl Node {
 
 pub(super) fn hex(number: u64) -> Value {
     format!("{number:#x}").into()
+}
+
+/// Whether `header` stands for a height with no block.
+pub(super) fn is_null_round(header: &Header) -> bool {
+    header.parent_hash == Some(header.hash)
 }

@@ -9,6 +9,8 @@ use std::{collections::VecDeque, sync::Arc};
 use tokio_util::task::AbortOnDropHandle;
 
 const RANGES_IN_FLIGHT: usize = 4;
+/// A backfill of more calls than this is worth a warning.
+const MANY_CALLS: u64 = 20_000;
 
 pub(super) struct RpcReader {
     fetcher: Arc<Fetcher>,
@@ -102,6 +104,18 @@ impl Reader for RpcReader {
         }
         self.span.pass(&fetched.page);
         self.pages_read += 1;
+        // By the second page, the endpoint's limits have shown.
+        let calls = self.fetcher.least_calls(limit_exclusive.saturating_sub(cursor.next_height));
+        if self.pages_read == 2 && calls > MANY_CALLS {
+            let cost = format!(
+                "takes so little at once that catching up needs about {} thousand calls",
+                calls.div_ceil(1000)
+            );
+            tracing::warn!(
+                "{}. A later start_height, another endpoint or a Portal would need fewer",
+                node.client.describe(&cost)
+            );
+        }
         Ok(fetched.page)
     }
 }

@@ -4,12 +4,12 @@ use crate::{
     Log, LogFilter,
     scalars::{Digits, Fixed, Quantity, Topics},
 };
-use alloy_primitives::hex;
+use alloy_primitives::{Bytes, hex};
 use counterfoil_core::{
     BlockHash,
     records::{Header, Records},
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,6 +18,8 @@ pub(crate) struct WireHeader {
     hash: Fixed<32>,
     parent_hash: Fixed<32>,
     timestamp: Quantity,
+    pub logs_bloom: Option<Bytes>,
+    pub transactions: Option<Vec<IgnoredAny>>,
 }
 
 impl From<WireHeader> for Header {
@@ -40,7 +42,7 @@ pub(crate) struct WireReceipt<'a> {
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct WireLog<'a> {
-    block_number: Quantity,
+    pub block_number: Quantity,
     log_index: Quantity,
     transaction_index: Quantity,
     block_hash: Fixed<32>,

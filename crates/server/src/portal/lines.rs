@@ -112,21 +112,21 @@ impl Reading {
         else {
             return Ok(None);
         };
-        let (hash, forks) = (text.parse().unwrap_or(BlockHash([0xff; 32])), snapshot.forks_at(height));
+        let hash = text.parse().unwrap_or(BlockHash([0xff; 32]));
         let is_placeholder = hash == BlockHash::default() && height < first_unfinalized(snapshot);
+        // A hash that the index cannot judge may be an orphan's, unless it is from before the index began.
         match snapshot.standing(BlockRef { height, hash })? {
-            _ if is_placeholder => return Ok(None),
-            Standing::Orphaned => {}
-            Standing::Unknown if !forks.is_empty() => {}
+            Standing::Orphaned if !is_placeholder => {}
+            Standing::Unknown if !is_placeholder && height >= snapshot.heights.start => {}
             _ => return Ok(None),
         }
-        // Pipes finds its way back only if the hints reach down to a block that it holds or knows as final.
-        let lowest = forks
-            .iter()
-            .map(|fork| fork.first.height)
-            .fold(first_unfinalized(snapshot).min(height + 1), u64::min)
-            .saturating_sub(1);
-        let lowest = lowest.max(height.saturating_sub(MOST_HEADERS));
+        // Pipes finds its way back only if the lowest hint is a block that it holds, or the one that it knows as final.
+        let newest_fork = snapshot.forks_at(height).pop().map_or(u64::MAX, |fork| fork.first.height);
+        let lowest = newest_fork
+            .min(first_unfinalized(snapshot))
+            .min(height + 1)
+            .saturating_sub(1)
+            .max(height.saturating_sub(MOST_HEADERS));
         let held = snapshot.headers(lowest + 1..height + 1)?;
         Ok(Some([header_at(snapshot, lowest)?].iter().chain(&held).map(Header::id).collect()))
     }

@@ -8,7 +8,7 @@ use super::{
 };
 use counterfoil::{
     IpNet,
-    evm::{EvmChain, LogCatalog, Portal, PortalOptions, Rpc, RpcOptions},
+    evm::{Endpoint, EvmChain, LogCatalog, Portal, PortalOptions, Rpc, RpcOptions},
     index::{Index, Tuning, feed::Upstream},
     stacks::{Secondlayer, StacksCatalog},
 };
@@ -121,20 +121,19 @@ impl ChainConfig {
         }
         let poll_interval =
             positive(file.poll_interval_ms)?.map_or(defaults.poll_interval, Duration::from_millis);
-        let node = |url: &String| {
-            Rpc::with_options(
-                url,
-                RpcOptions { finality_depth: self.finality_depth, poll_interval, ..defaults },
-            )
+        let node = |given: Spanned<file::Endpoints>| {
+            let (span, options) =
+                (given.span(), RpcOptions { finality_depth: self.finality_depth, poll_interval, ..defaults });
+            let endpoints =
+                given.into_inner().0.into_iter().map(check_endpoint).collect::<Result<Vec<_>, _>>()?;
+            Rpc::with_endpoints(&endpoints, options).map_err(|error| Mistake::at(span, error))
         };
         let portal = |given: &Shorthand<file::Keyed>| {
             let (url, key) = url_and_key(given);
             Portal::with_options(url, PortalOptions { key, poll_interval, ..PortalOptions::default() })
         };
-        let (node, portal) = (
-            file.rpc.map(|url| checked(&url, node)).transpose()?,
-            file.portal.map(|given| checked(&given, portal)).transpose()?,
-        );
+        let (node, portal) =
+            (file.rpc.map(node).transpose()?, file.portal.map(|given| checked(&given, portal)).transpose()?);
         Ok(Some(if let Some(portal) = portal {
             Origin::Evm(match node {
                 Some(node) => Box::new(portal.with_node(node)),
@@ -161,6 +160,15 @@ impl ChainConfig {
             return refuse(name, format!("this chain has no source. Add {choices}"));
         }))
     }
+}
+
+fn check_endpoint(given: Shorthand<file::Endpoint>) -> Result<Endpoint, Mistake> {
+    Ok(match given {
+        Shorthand::Text(url) => url.as_str().into(),
+        Shorthand::Full(file::Endpoint { url, max_rps, headers }) => {
+            Endpoint { url, max_rps: positive(max_rps)?.map(|rate| rate as u32), headers }
+        }
+    })
 }
 
 fn url_and_key(given: &Shorthand<file::Keyed>) -> (&str, Option<String>) {

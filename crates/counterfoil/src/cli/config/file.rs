@@ -31,7 +31,7 @@ pub(super) struct File {
 #[serde(deny_unknown_fields)]
 pub(super) struct Chain {
     pub kind: Text,
-    pub rpc: Option<Text>,
+    pub rpc: Option<Spanned<Endpoints>>,
     pub start_height: Option<Spanned<Number>>,
     pub portal: Option<Spanned<Shorthand<Keyed>>>,
     pub upstream: Option<Text>,
@@ -81,6 +81,44 @@ pub(super) struct Column {
 pub(super) struct Keyed {
     pub url: String,
     pub key: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Endpoint {
+    pub url: String,
+    pub max_rps: Option<Spanned<Number>>,
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
+}
+
+/// One endpoint, or a list of them.
+pub(super) struct Endpoints(pub Vec<Shorthand<Endpoint>>);
+
+impl<'de> Deserialize<'de> for Endpoints {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Expected;
+        impl<'de> Visitor<'de> for Expected {
+            type Value = Vec<Shorthand<Endpoint>>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a URL in quotes, a table with `url`, or a list of those")
+            }
+
+            fn visit_str<E: de::Error>(self, url: &str) -> Result<Self::Value, E> {
+                Ok(vec![Shorthand::Text(url.to_owned())])
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, keys: A) -> Result<Self::Value, A::Error> {
+                Ok(vec![Shorthand::deserialize(de::value::MapAccessDeserializer::new(keys))?])
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(items))
+            }
+        }
+        deserializer.deserialize_any(Expected).map(Self)
+    }
 }
 
 #[derive(Deserialize)]

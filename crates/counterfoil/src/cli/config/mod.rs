@@ -90,7 +90,7 @@ impl Config {
         let kind = given("evm".to_owned());
         let chain = file::Chain {
             kind: kind.clone(),
-            rpc: flags.rpc.map(given),
+            rpc: flags.rpc.map(|url| given(file::Endpoints(vec![file::Shorthand::Text(url)]))),
             start_height: None,
             portal: None,
             upstream: None,

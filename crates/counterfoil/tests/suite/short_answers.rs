@@ -1,0 +1,112 @@
+//! Providers that answer "success" with less than the truth.
+
+use crate::{
+    providers::range,
+    scene::{Scene, busy, busy_chain},
+};
+use counterfoil_sim::{Chain, NodeLimits, Reply, transfers};
+use counterfoil_testkit::{Kind, seeded};
+use serde_json::{Value, json};
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+};
+
+#[tokio::test]
+async fn report_1_an_empty_answer_that_the_bloom_contradicts_is_not_believed() {
+    for quiet_blocks in [3, 200] {
+        let scene = Scene::new(
+            Kind::Sqlite,
+            Chain::new(1).mine_empty(99).mine(1, &transfers(3..=3, 5)).mine_empty(quiet_blocks).clone(),
+        )
+        .await;
+        scene.node.intercept(|method, _| (method == "eth_getLogs").then(|| Reply::Result(json!([]))));
+        scene.catch_up().await;
+    }
+}
+
+#[tokio::test]
+async fn report_2_a_backend_that_lags_loses_nothing_and_is_no_fork() {
+    // By a few blocks, and by more than finality.
+    for lag_blocks in [5, 300] {
+        let scene =
+            Scene::new(Kind::Sqlite, busy_chain(1000).mine_empty(150).mine(2, &busy()).mine_empty(2).clone())
+                .await;
+        let (slow, rng) = (Arc::new(scene.node.chain().orphan(lag_blocks).clone()), Mutex::new(seeded()));
+        scene.node.set_limits(NodeLimits { clamps_ranges: true, ..NodeLimits::default() });
+        // Every range goes to the slow backend, and now and then any other call, even within a batch.
+        scene.node.intercept(move |method, params| {
+            let is_head = params[0] == "latest" || params[0] == "finalized";
+            (range(method, params).is_some() || (!is_head && rng.lock().unwrap().u16(..400) == 0))
+                .then(|| Reply::From(slow.clone()))
+        });
+        assert!(!scene.catch_up().await.contains("fork"));
+    }
+}
+
+#[tokio::test]
+async fn report_3_a_silent_cap_loses_nothing_even_where_it_cuts_inside_a_block() {
+    for has_block_receipts in [true, false] {
+        let crowded = transfers(300..=300, 50);
+        let scene = Scene::new(
+            Kind::Sqlite,
+            busy_chain(600).mine(2, &crowded).mine(700, &busy()).mine(1, &crowded).mine(3, &busy()).clone(),
+        )
+        .await;
+        scene.node.set_limits(NodeLimits { silent_results: 256, ..NodeLimits::default() });
+        scene.node.intercept(move |method, _| {
+            (method == "eth_getBlockReceipts" && !has_block_receipts)
+                .then(|| Reply::Error(-32601, "no such method".into()))
+        });
+        scene.catch_up().await;
+    }
+}
+
+#[tokio::test]
+async fn report_4_a_bloom_that_is_wrong_either_way_changes_no_row() {
+    for digit in ["0", "f"] {
+        let chain = busy_chain(5).mine_empty(5).mine(1, &busy()).mine_empty(2).clone();
+        let scene = Scene::new(Kind::Sqlite, chain.clone()).await;
+        scene.node.intercept(move |method, params| {
+            let height = match params[0].as_str().filter(|_| method == "eth_getBlockByNumber")? {
+                "latest" => chain.tip_height(),
+                number => u64::from_str_radix(number.strip_prefix("0x")?, 16).ok()?,
+            };
+            let (block, bloom) = (chain.block(height)?, format!("0x{}", digit.repeat(512)));
+            let header = json!({"number": height, "hash": block.hash, "parentHash": block.parent_hash, "timestamp": block.timestamp, "logsBloom": bloom});
+            Some(Reply::Result(header))
+        });
+        scene.catch_up().await;
+    }
+}
+
+#[tokio::test]
+async fn report_5_pruned_history_does_not_pass_for_an_empty_chain() {
+    for receipts in [Value::Null, json!([])] {
+        let chain = busy_chain(3000);
+        let (scene, is_pruned, asked) = (
+            Scene::new(Kind::Sqlite, chain.clone()).await,
+            Arc::new(AtomicBool::new(true)),
+            AtomicU32::new(0),
+        );
+        let pruning = is_pruned.clone();
+        scene.node.intercept(move |method, params| {
+            assert!(asked.fetch_add(1, Relaxed) < 1000);
+            let is_old = |height: u64| height < 900 && pruning.load(Relaxed);
+            match method {
+                "eth_getLogs" => range(method, params)
+                    .filter(|(first, _)| is_old(*first))
+                    .map(|_| Reply::Result(json!([]))),
+                "eth_getBlockReceipts" => chain
+                    .height_of(params[0].as_str()?.parse().ok()?)
+                    .filter(|height| is_old(*height))
+                    .map(|_| Reply::Result(receipts.clone())),
+                _ => None,
+            }
+        });
+        scene.project.run("run --once").await.expect(1, &["no longer holds the history", "block 1 "]);
+        assert_eq!(scene.status().await["events"], 0);
+        is_pruned.store(false, Relaxed);
+        scene.catch_up().await;
+    }
+}
