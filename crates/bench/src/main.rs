@@ -11,7 +11,7 @@ mod undo;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 11] = [
     "sqlite",
     "postgres",
     "clickhouse",
@@ -22,6 +22,7 @@ const NAMES: [&str; 10] = [
     "index",
     "stacks",
     "portal",
+    "providers",
 ];
 
 #[tokio::main]
@@ -49,6 +50,7 @@ async fn main() {
             "index-small" => index::run(&[5_000_000]).await,
             "stacks" => stacks::run().await,
             "portal" => transfers::portal().await,
+            "providers" => transfers::providers().await,
             _ => panic!("there is no benchmark `{name}`; there are {NAMES:?}"),
         }
     }

@@ -9,9 +9,14 @@ use counterfoil::{
     Cursor, Stream, StreamOptions,
     evm::{EventTable, EvmChain, Portal, Rpc, TableDecoder},
 };
-use counterfoil_sim::{Chain, Node, TOKEN, TRANSFER_SIGNATURE, transfers};
-use counterfoil_testkit::{Kind, Project, Row, Store, free_port, tool, transfer_rows};
-use std::{io::Write, process::Command, time::Instant};
+use counterfoil_sim::{Chain, Node, NodeLimits, TOKEN, TRANSFER_SIGNATURE, transfers};
+use counterfoil_testkit::{Anvil, Kind, Project, Row, Store, free_port, tool, transfer_rows};
+use serde_json::json;
+use std::{
+    io::Write,
+    process::Command,
+    time::{Duration, Instant},
+};
 
 pub const STREAM_ONLY: &str = "--stream-only";
 const PER_BLOCK: u64 = 40;
@@ -251,4 +256,78 @@ pub async fn portal() {
             );
         }
     }
+}
+
+/// A slow endpoint, the calls that the tip takes, a WebSocket's delay, and `verify`.
+pub async fn providers() {
+    let (workload, mut store) = (Workload::new(400_000).await, Store::start(Kind::Sqlite).await);
+    let (node, mut comparison) = (&workload.node, Comparison::new(workload.events));
+    let config = |chain: &str, pipelines: usize, address: &str| {
+        let pipeline = |number| {
+            format!(
+                "[pipelines.p{number}]\nchain = \"main\"\n[pipelines.p{number}.tables.transfers]\naddress = \"{address}\"\nevent = \"{TRANSFER_SIGNATURE}\"\n"
+            )
+        };
+        let project = Project::new(built("counterfoil"));
+        project.configure(&format!(
+            "[chains.main]\nkind = \"evm\"\n{chain}\n{}",
+            String::from_iter((0..pipelines).map(pipeline))
+        ));
+        project
+    };
+    let indexed = config(&format!("rpc = \"{}\"\nindex = \"index\"", node.url()), 1, &TOKEN.to_string());
+    indexed.succeed("run --once").await;
+    for _ in 0..3 {
+        for (job, delay_ms) in [("Into SQLite", 0), ("With 100 ms of delay on every request", 100)] {
+            node.set_limits(NodeLimits { delay: Duration::from_millis(delay_ms), ..NodeLimits::default() });
+            comparison.add(job, workload.counterfoil(&mut store).await);
+        }
+        comparison
+            .add("`verify`, against a local index", workload.time(indexed.command(&["verify", "p0"])).await);
+    }
+    comparison.print();
+
+    for pipelines in [1, 50] {
+        let content = transfers(1..=PER_BLOCK, ACCOUNTS);
+        let node = Node::start(Chain::new(1).mine(100, &content).clone()).await.expect("a node");
+        let project = config(&format!("rpc = \"{}\"", node.url()), pipelines, &TOKEN.to_string());
+        let _running = project.spawn("run");
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        node.take_calls();
+        for _ in 0..40 {
+            node.change(|chain| _ = chain.mine(1, &content));
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        project.health("p0", json!({"scanned_height": 140})).await;
+        println!(
+            "Four blocks a second, {pipelines} pipelines: {:.2} calls a block\n",
+            node.take_calls().values().sum::<u64>() as f64 / 40.0
+        );
+    }
+
+    let anvil = Anvil::start().await;
+    let owner = anvil.call("eth_accounts", json!([])).await[0].take();
+    let token = anvil.deploy_erc20(&owner).await;
+    let project = config(
+        &format!("rpc = \"{}\"", anvil.url.replace("http", "ws")),
+        1,
+        token.as_str().expect("an address"),
+    );
+    let (_running, mut times) = (project.spawn("run"), Vec::new());
+    project.health("p0", json!({"events": 1})).await;
+    let database = rusqlite::Connection::open(project.path("p0.db")).expect("the database");
+    for rows in 2..33 {
+        let began_at = Instant::now();
+        anvil.call("eth_sendTransaction", json!([{"from": owner, "to": token, "gas": "0x30000", "data": format!("0xa9059cbb{:064x}{rows:064x}", 7)}])).await;
+        while database.query_row("SELECT count(*) FROM transfers", [], |row| row.get::<_, i64>(0)) != Ok(rows)
+        {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        times.push(began_at.elapsed());
+        tokio::time::sleep(Duration::from_millis(70)).await;
+    }
+    println!(
+        "From a transaction sent to anvil to its row, over a WebSocket: {:.1} ms",
+        crate::measure::median(times).as_secs_f64() * 1e3
+    );
 }

@@ -36,7 +36,7 @@ pub use health::{Health, Report, State};
 pub use pipeline::Pipeline;
 pub use position::{BlockHash, BlockRef, Cursor, Position};
 pub use sink::{Sink, SinkProfile};
-pub use source::{Head, Network, Page, Reader, Source, Span, Standing};
+pub use source::{Head, Network, Page, Reader, Rewind, Source, Span, Standing};
 pub use stream::{Gather, Step, Stream, StreamOptions};
 pub use tokio_util::sync::CancellationToken as Shutdown;
 pub use trail::Trail;

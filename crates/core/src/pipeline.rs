@@ -33,6 +33,9 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         let options = StreamOptions {
             finalized_only: profile.finalized_only,
             gather: profile.gather,
+            undoes_final_blocks: profile.keeps_quiet_blocks
+                || (!profile.tables.is_empty()
+                    && profile.tables.iter().all(|table| table.position_columns.is_some())),
             ..StreamOptions::default()
         };
         let (source, health) = (Arc::new(source), Health::new(name));
@@ -151,7 +154,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
             match step {
                 Step::Page(page) => {
                     if self.needs_commit(&stored, stream.trail()) {
-                        stored = self.successor(&stored, stream.trail());
+                        stored = self.successor(&stored, &stream);
                         self.deadline.watch(self.sink.commit(page.batch, &stored)).await?;
                         self.source.release(stored.trail.floor()).await?;
                         self.backoff.reset();
@@ -162,7 +165,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
                 Step::Fork(cursor) if cursor.next_height >= stored.cursor().next_height => {}
                 Step::Fork(cursor) => {
                     let undone = stored.trail.tally().events - stream.trail().tally().events;
-                    stored = self.successor(&stored, stream.trail());
+                    stored = self.successor(&stored, &stream);
                     self.deadline.watch(self.sink.rollback(&stored)).await?;
                     self.backoff.reset();
                     self.health.rolled_back(cursor, undone);
@@ -170,7 +173,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
             }
         }
 
-        let parting = self.successor(&stored, stream.trail());
+        let parting = self.successor(&stored, &stream);
         if self.source.walks() && parting.trail != stored.trail {
             self.deadline.watch(self.sink.commit(S::Batch::default(), &parting)).await?;
         }
@@ -185,8 +188,14 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
             || (self.source.walks() && rewalked_blocks > MOST_BLOCKS_REWALKED)
     }
 
-    fn successor(&self, stored: &Checkpoint, trail: &Trail) -> Checkpoint {
-        if self.keeps_quiet_blocks { stored.next_whole(trail) } else { stored.next(trail) }
+    fn successor(&self, stored: &Checkpoint, stream: &Stream<S>) -> Checkpoint {
+        let mut next = if self.keeps_quiet_blocks {
+            stored.next_whole(stream.trail())
+        } else {
+            stored.next(stream.trail())
+        };
+        next.network.rewinds.extend(stream.network().into_iter().flat_map(|network| &network.rewinds));
+        next
     }
 
     /// Takes the writer's place, after making sure that doing so harms nothing.

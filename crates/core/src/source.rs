@@ -3,7 +3,10 @@
 use crate::{Batch, BlockHash, BlockRef, Cursor, Error, Result};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 /// One filter's view of one chain.
 ///
@@ -183,12 +186,24 @@ impl Standing {
 }
 
 /// A chain's identity.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
     /// The kind of chain and its id, such as `evm:1`; or the kind alone, where the source cannot tell.
     pub id: String,
     /// The first block's hash, where the source can tell. It tells apart test chains that share an id.
     pub genesis: Option<BlockHash>,
+    /// Each time that an index on the way was rewound by hand. What it gave above that height may have been wrong.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub rewinds: BTreeSet<Rewind>,
+}
+
+/// One rewind of an index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rewind {
+    /// The last height that it kept.
+    pub height: u64,
+    /// When it was made, in microseconds since 1970, which tells it from others.
+    pub at_us: u64,
 }
 
 impl Network {

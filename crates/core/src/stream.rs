@@ -25,6 +25,8 @@ pub struct StreamOptions {
     pub once: bool,
     /// How pages are joined.
     pub gather: Gather,
+    /// Whether the consumer can undo final blocks too, as it must when its index is rewound.
+    pub undoes_final_blocks: bool,
 }
 
 /// How pages are joined into fewer, larger ones while a stream is catching up.
@@ -69,6 +71,8 @@ pub struct Stream<S: Source> {
     first_limit_exclusive: Option<u64>,
     /// The conflict with a shorter branch that is being waited out, and since when.
     conflict: Option<(BlockRef, Instant)>,
+    /// The last height that holds, after a rewind of the index that has not been followed yet.
+    rewound_to: Option<u64>,
     backoff: Backoff,
     _head_watch: Option<AbortOnDropHandle<()>>,
 }
@@ -101,6 +105,7 @@ impl<S: Source> Stream<S> {
             head: None,
             first_limit_exclusive: None,
             conflict: None,
+            rewound_to: None,
             backoff: Backoff::default(),
             _head_watch: None,
         }
@@ -129,6 +134,7 @@ impl<S: Source> Stream<S> {
         }
         loop {
             let step = match self.gather().await {
+                Err(Error::Unanchored) if self.rewound_to.is_some() => self.follow_rewind(),
                 Ok(page) => Ok(self.deliver(page)),
                 Err(Error::Unanchored) => self.resolve_fork().await,
                 Err(error) => Err(error),
@@ -209,7 +215,30 @@ impl<S: Source> Stream<S> {
 
     async fn check_network(&mut self) -> Result<()> {
         let found = self.source.network().await?;
-        self.network.get_or_insert_with(|| found.clone()).expect(&found)
+        let known = self.network.get_or_insert_with(|| found.clone());
+        known.expect(&found)?;
+        let lowest =
+            found.rewinds.difference(&known.rewinds).map(|rewind| rewind.height).chain(self.rewound_to).min();
+        known.rewinds.extend(found.rewinds);
+        self.rewound_to = lowest.filter(|height| Some(*height) < self.trail.cursor().height());
+        self.rewound_to.map_or(Ok(()), |_| Err(Error::Unanchored))
+    }
+
+    /// The chain as last seen, with the rewinds that the trail has followed.
+    pub(crate) fn network(&self) -> Option<&Network> {
+        self.network.as_ref().filter(|_| self.rewound_to.is_none())
+    }
+
+    fn follow_rewind(&mut self) -> Result<Step<S::Batch>> {
+        let height = self.rewound_to.unwrap_or(u64::MAX);
+        if Some(height) < self.trail.floor().height() && !self.options.undoes_final_blocks {
+            return Err(Error::NeedsReset(format!(
+                "the index was rewound to block {height}, and what was made of its final blocks cannot be undone"
+            )));
+        }
+        self.trail.rewind(height, Default::default());
+        self.rewound_to = None;
+        Ok(Step::Fork(self.trail.cursor()))
     }
 
     /// Decides what a failed anchor means: a fork to follow, or a reason to wait.

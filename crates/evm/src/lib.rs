@@ -15,7 +15,7 @@ pub use filter::{LogFilter, Selector, parse_address};
 pub use log::Log;
 pub use portal::{Portal, PortalOptions, PortalWithNode};
 pub use recorded::read_recorded;
-pub use rpc::{Endpoint, Rpc, RpcOptions};
+pub use rpc::{Endpoint, Rpc, RpcOptions, Unproven, prove};
 
 use alloy_primitives::Address;
 use alloy_sol_types::SolEvent;

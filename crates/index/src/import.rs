@@ -191,7 +191,11 @@ impl Source for Import {
     }
 
     async fn network(&self) -> Result<Network> {
-        Ok(Network { id: self.kind.into(), genesis: self.entry(0).map(|(header, _)| header.hash) })
+        Ok(Network {
+            id: self.kind.into(),
+            genesis: self.entry(0).map(|(header, _)| header.hash),
+            ..Network::default()
+        })
     }
 
     async fn head(&self) -> Result<Head> {

@@ -10,8 +10,8 @@ use crate::{
     },
 };
 use counterfoil_core::{
-    Catalog, Checkpoint, Decode, Decoded, Error, Gather, Head, Pipeline, Question, Result, Sink, SinkProfile,
-    Source, async_trait,
+    Catalog, Checkpoint, Decode, Decoded, Error, Gather, Head, Pipeline, Question, Result, Rewind, Sink,
+    SinkProfile, Source, async_trait,
     local::{Worker, file_error, lock_writer},
     records::Records,
 };
@@ -204,7 +204,12 @@ impl Index {
         let rewound = self.write(None, move |writer| {
             let mut trail = writer.checkpoint.trail.clone();
             trail.rewind(height, writer.snapshot.tally(height)?);
-            writer.undo(&writer.checkpoint.next_whole(&trail)).map(|()| writer.checkpoint.clone())
+            let (mut next, at_us) = (
+                writer.checkpoint.next_whole(&trail),
+                std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
+            );
+            next.network.rewinds.insert(Rewind { height, at_us });
+            writer.undo(&next).map(|()| writer.checkpoint.clone())
         });
         let rewound = rewound.await;
         // What was learned of final blocks no longer holds.
@@ -395,7 +400,12 @@ impl Sink for IndexSink {
     }
 
     async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.change(checkpoint, Writer::undo).await
+        let rewinds = self.0.snapshot().map(|snapshot| snapshot.network.rewinds.len());
+        let undone = self.change(checkpoint, Writer::undo).await;
+        if rewinds.ok() != Some(checkpoint.network.rewinds.len()) {
+            *self.0.0.prepared.lock() = Default::default();
+        }
+        undone
     }
 
     async fn observe(&mut self, head: Option<Head>) {

@@ -5,6 +5,7 @@ use counterfoil_core::{
     BlockRef, Error, Head, Network, Page, Position, Reader, Result, Searchable, Source, Span, Standing,
     async_trait, records::Records,
 };
+use parking_lot::Mutex;
 use std::{
     collections::BTreeMap,
     sync::{Arc, LazyLock},
@@ -56,14 +57,19 @@ impl Index {
         &self,
         prepared: &Arc<Prepared>,
         span: Span,
+        rewinds: Option<usize>,
         wait: Duration,
         is_dull: impl Fn(&Page<Records>) -> bool,
     ) -> Result<Page<Records>> {
         let (deadline, mut changes) = (Instant::now() + wait, self.changes());
         loop {
             let from = Position::start_of(span.after.next_height);
-            let page = self
-                .snapshot()?
+            let snapshot = self.snapshot()?;
+            // The reader's hashes may all still hold, and yet not its rows.
+            if rewinds.is_some_and(|known| known != snapshot.network.rewinds.len()) {
+                return Err(Error::Unanchored);
+            }
+            let page = snapshot
                 .reading(prepared.clone(), from, move |snapshot, prepared| snapshot.page(prepared, span))
                 .await?;
             if wait.is_zero()
@@ -83,7 +89,13 @@ impl Searchable for Index {
         filter: String,
         description: String,
     ) -> Arc<dyn Source<Batch = Records>> {
-        Arc::new(Local { index: self.clone(), kind, filter: filter.into(), description })
+        Arc::new(Local {
+            index: self.clone(),
+            kind,
+            filter: filter.into(),
+            description,
+            rewinds: Arc::default(),
+        })
     }
 }
 
@@ -93,6 +105,8 @@ struct Local {
     kind: &'static str,
     filter: Arc<str>,
     description: String,
+    /// How many rewinds its consumer has been told of.
+    rewinds: Arc<Mutex<Option<usize>>>,
 }
 
 #[async_trait]
@@ -112,7 +126,9 @@ impl Source for Local {
         // A filter that the index cannot answer is refused before the consumer has stored anything.
         self.index.prepare(&self.filter)?;
         let _ = tokio::time::timeout(LOCAL_WAIT * 4, self.index.changes().wait_for(Option::is_some)).await;
-        Ok(self.index.snapshot()?.network.clone())
+        let network = self.index.snapshot()?.network.clone();
+        *self.rewinds.lock() = Some(network.rewinds.len());
+        Ok(network)
     }
 
     async fn first_height(&self) -> Result<u64> {
@@ -147,9 +163,10 @@ impl Reader for LocalReader {
     async fn next(&mut self) -> Result<Page<Records>> {
         let Local { index, filter, .. } = &self.source;
         let prepared = self.prepared.take().map_or_else(|| index.prepare(filter), Ok)?;
-        let told_of = self.told_of;
+        let (told_of, rewinds) = (self.told_of, *self.source.rewinds.lock());
         let is_dull = move |page: &Page<Records>| page.end().is_none() && Some(page.head) == told_of;
-        let page = index.next_page(self.prepared.insert(prepared), self.span, LOCAL_WAIT, is_dull).await?;
+        let page =
+            index.next_page(self.prepared.insert(prepared), self.span, rewinds, LOCAL_WAIT, is_dull).await?;
         self.span.pass(&page);
         self.told_of = Some(page.head);
         Ok(page)

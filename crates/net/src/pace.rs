@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 /// The first gap after a complaint: 50 requests in 10 seconds, a common limit of free endpoints.
 const FIRST_GAP: Duration = Duration::from_millis(200);
-const LONGEST_GAP: Duration = Duration::from_secs(3);
+const LONGEST_GAP: Duration = Duration::from_secs(1);
 /// A server's own hint is obeyed up to this.
 const LONGEST_HINT: Duration = Duration::from_secs(600);
 
@@ -56,7 +56,8 @@ impl Pace {
     /// Hears that a request was answered.
     pub fn answered(&self) {
         let mut state = self.state();
-        state.gap = state.gap.mul_f32(0.97).saturating_sub(Duration::from_micros(500)).max(self.least_gap);
+        let kept = if state.gap > FIRST_GAP { 0.75 } else { 0.95 };
+        state.gap = state.gap.mul_f32(kept).saturating_sub(Duration::from_micros(500)).max(self.least_gap);
     }
 
     /// Hears that the request of `turn` was told to slow down, and for how long if the server said.

@@ -62,7 +62,7 @@ async fn page(State(index): State<Index>, body: Result<Bytes, BytesRejection>) -
     }
     let (prepared, span, every_block) =
         (index.prepare(request.filter.get())?, request.span(), request.every_block);
-    let wait = Duration::from_millis(request.wait_ms.min(LONGEST_WAIT_MS));
+    let (rewinds, wait) = (request.rewinds, Duration::from_millis(request.wait_ms.min(LONGEST_WAIT_MS)));
     drop(body);
     // A page that stops short of the head is news even with no match: the client has more to ask for.
     let is_dull = |page: &Page<Records>| {
@@ -71,5 +71,8 @@ async fn page(State(index): State<Index>, body: Result<Bytes, BytesRejection>) -
                 .end()
                 .is_none_or(|end| !every_block && end.next_height >= span.limit_exclusive(&page.head))
     };
-    answer("application/octet-stream", feed::encode(&index.next_page(&prepared, span, wait, is_dull).await?))
+    answer(
+        "application/octet-stream",
+        feed::encode(&index.next_page(&prepared, span, rewinds, wait, is_dull).await?),
+    )
 }

@@ -20,9 +20,9 @@ pub use destination::Destination;
 
 use counterfoil_core::{
     Checkpoint, Error, Result, Sink, Tally, async_trait,
-    table::{Rows, Schema},
+    table::{Fingerprint, Rows, Schema},
 };
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 /// The tables that a sink fills with decoded rows.
 #[derive(Clone, Debug, Default)]
@@ -34,6 +34,14 @@ pub struct Tables(pub Vec<Arc<Schema>>);
 pub trait TableSink: Sink<Batch = Rows> {
     /// Counts the stored events and rejects at or below `height`.
     async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally>;
+
+    /// Those of a table's rows at `heights`, in any order.
+    async fn fingerprints(
+        &mut self,
+        stored: &Checkpoint,
+        schema: &Arc<Schema>,
+        heights: RangeInclusive<u64>,
+    ) -> Result<Vec<Fingerprint>>;
 
     /// Drops the pipeline's tables, its rejects and its checkpoint. Tables that a handler keeps are
     /// emptied instead. Refused beside a live writer.

@@ -2,8 +2,9 @@
 
 use counterfoil_core::{
     Checkpoint, Error, OwnedTable, Position, Result, Tally,
-    table::{Column, REJECTS_TABLE, Schema},
+    table::{Column, ColumnType, REJECTS_TABLE, Schema},
 };
+use std::ops::RangeInclusive;
 use url::Url;
 
 /// Each pipeline's checkpoint, in a database.
@@ -181,4 +182,17 @@ pub(crate) fn parse_url(url: &str, example: &str) -> Result<Url> {
 
 pub(crate) fn percent_decoded(text: &str) -> String {
     percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+/// A query for each column of the rows at `heights`, as `show` puts it, from the table that SQL knows as `from`.
+pub(crate) fn select_sql(
+    schema: &Schema,
+    from: &str,
+    heights: &RangeInclusive<u64>,
+    show: impl Fn(ColumnType, String) -> String,
+) -> String {
+    let columns =
+        Vec::from_iter(schema.columns.iter().map(|column| show(column.ty, quoted(&column.name)))).join(", ");
+    let height = quoted(&schema.columns[schema.key[0]].name);
+    format!("SELECT {columns} FROM {from} WHERE {height} BETWEEN {} AND {}", heights.start(), heights.end())
 }

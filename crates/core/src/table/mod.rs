@@ -1,11 +1,13 @@
 //! Tables as every sink sees them: a schema, and rows in columnar batches.
 
 mod builder;
+mod fingerprint;
 mod rows;
 mod text;
 mod wide;
 
 pub use builder::{Cell, ChunkBuilder};
+pub use fingerprint::{Fingerprint, Fingerprinter, hash};
 pub use rows::{Chunk, ColumnView, REJECTS_TABLE, Reject, RejectLog, Rows, Value};
 pub use text::{escape, unescape};
 pub use wide::Wide;

@@ -6,6 +6,7 @@ mod demo;
 mod import;
 mod run;
 mod status;
+mod verify;
 
 use clap::{Args, Parser, Subcommand};
 use config::{Config, Mistake};
@@ -44,6 +45,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Compare what is stored with its source, or with another
+    Verify(verify::Options),
     /// Undo a pipeline or an index above a height
     Rewind {
         #[command(flatten)]
@@ -138,6 +141,7 @@ async fn execute(cli: Cli) -> Result<(), Exit> {
         Command::Status { json } => status::show(&Config::load(&cli.config)?, json).await,
         Command::Rewind { target, to } => admin::rewind(&cli.config, target, to).await,
         Command::Import { chain, file } => import::run(&Config::load(&cli.config)?, &chain, &file).await,
+        Command::Verify(options) => verify::run(&Config::load(&cli.config)?, &options).await,
         Command::Reset(target) => admin::reset(&cli.config, target).await,
     }
 }

@@ -17,7 +17,7 @@ use std::{
     sync::Arc,
 };
 
-const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 3800));
+pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 3800));
 
 pub type RecordSource = Arc<dyn Source<Batch = Records>>;
 
@@ -89,7 +89,7 @@ pub fn everything(chain: &ChainConfig) -> Selection {
     }
 }
 
-fn select(chain: &(impl EvmChain + StacksChain), selection: Selection) -> RecordSource {
+pub fn select(chain: &(impl EvmChain + StacksChain), selection: Selection) -> RecordSource {
     match selection {
         Selection::Logs(filter) => chain.logs(filter),
         Selection::Entries(filter) => chain.entries(filter),

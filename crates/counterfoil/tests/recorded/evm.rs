@@ -236,3 +236,91 @@ async fn a_recording_with_gaps_or_no_logs_is_refused() {
         assert!(!project.path("index").exists());
     }
 }
+
+#[test]
+fn ethereum_blocks_prove_their_logs_and_not_with_one_changed() {
+    let files = [
+        "ethereum-singles",
+        "partial/ethereum-txhashes-receipts",
+        "ethereum-10785096-10785102",
+        "ethereum-11880804-11880810",
+    ];
+    let blocks = files
+        .iter()
+        .flat_map(|file| lines(&format!("evm/{file}.jsonl.gz")))
+        .map(|line| serde_json::from_str::<Value>(&line).unwrap());
+    let mut proven = 0;
+    for mut block in blocks.filter(|block| block["receipts"].is_array()) {
+        let (header, mut receipts) = (block["block"].take(), block["receipts"].take());
+        let records = counterfoil::evm::prove(&header, &receipts)
+            .unwrap_or_else(|why| panic!("{}: {why:?}", header["number"]));
+        let mut logs = Vec::from_iter(
+            receipts
+                .as_array_mut()
+                .unwrap()
+                .iter_mut()
+                .flat_map(|receipt| receipt["logs"].as_array_mut().unwrap()),
+        );
+        assert_eq!(records.record_count(), logs.len());
+        if let Some(log) = logs.pop() {
+            log["data"] = format!("{}00", log["data"].as_str().unwrap()).into();
+            assert_eq!(
+                counterfoil::evm::prove(&header, &receipts),
+                Err(counterfoil::evm::Unproven::WrongReceipts)
+            );
+            proven += 1;
+        }
+    }
+    assert!(proven >= 10, "only {proven} blocks have receipts");
+}
+
+#[tokio::test]
+async fn every_recorded_block_of_every_chain_indexes_from_a_node_to_its_logs() {
+    let folders = ["evm", "evm/other-chains"]
+        .map(|folder| data(folder).read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    let mut blocks_read = 0;
+    for path in folders
+        .into_iter()
+        .flatten()
+        .filter(|path| path.is_file() && !path.to_string_lossy().contains("reorg"))
+    {
+        for line in lines(path.to_str().unwrap()) {
+            let (file, recorded) =
+                (tempfile::NamedTempFile::new().unwrap(), serde_json::from_str::<Value>(&line).unwrap());
+            let of_receipts = recorded["receipts"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .flat_map(|receipt| receipt["logs"].as_array().into_iter().flatten());
+            let expected =
+                recorded["logs"].as_array().map_or_else(|| Vec::from_iter(of_receipts), Vec::from_iter);
+            let mut gzip = flate2::write::GzEncoder::new(file.reopen().unwrap(), flate2::Compression::none());
+            std::io::Write::write_all(&mut gzip, line.as_bytes()).and_then(|()| gzip.finish()).unwrap();
+            let chain = Recording::read(file.path()).unwrap().states().pop().unwrap();
+            let (start, node) = (Cursor::starting_at(chain.tip_height()), Node::start(chain).await.unwrap());
+            let mut stream = Stream::new(
+                Rpc::new(node.url()).unwrap().logs(Selector::default().into()),
+                start,
+                StreamOptions::default(),
+            );
+            let step = tokio::time::timeout(std::time::Duration::from_secs(20), stream.next()).await;
+            let Ok(Ok(Some(Step::Page(page)))) = step else {
+                panic!("{path:?}: {:?}", stream.health().report().reason)
+            };
+            let held = page
+                .batch
+                .blocks()
+                .flat_map(|block| block.records())
+                .filter_map(Log::read)
+                .map(|log| hex::encode_prefixed(log.data));
+            let mut datas = [
+                Vec::from_iter(held),
+                Vec::from_iter(expected.iter().map(|log| log["data"].as_str().unwrap().to_lowercase())),
+            ];
+            datas.iter_mut().for_each(|datas| datas.sort());
+            assert!(datas[0] == datas[1], "{path:?}: {} logs of {}", datas[0].len(), datas[1].len());
+            blocks_read += 1;
+        }
+    }
+    assert!(blocks_read > 100);
+}

@@ -46,3 +46,28 @@ async fn a_deployed_token_is_followed_through_reorgs() {
         store.query("SELECT \"from\", \"to\", contract_address FROM transfers WHERE block_number = 22").await;
     assert_eq!(json!(row[0]), json!([owner, friend, token]));
 }
+
+#[tokio::test]
+async fn a_websocket_tells_of_new_blocks_with_no_poll_and_a_deep_check_proves_them() {
+    let (anvil, store, project) = (Anvil::start().await, Store::start(Kind::Sqlite).await, project());
+    let owner = anvil.call("eth_accounts", json!([])).await[0].take();
+    let token = anvil.deploy_erc20(&owner).await;
+    let pipeline = transfers_section("token", &store.sink(), "transfers")
+        .replace(&TOKEN.to_string(), token.as_str().unwrap());
+    project.configure(&(chain_section(&anvil.url.replace("http", "ws")) + &pipeline));
+    project.edit("poll_interval_ms = 20", "poll_interval_ms = 1_000_000");
+    let _running = project.spawn("run");
+    for events in 1..4 {
+        project.health("token", json!({"events": events, "state": "tailing"})).await;
+        anvil.transact(json!({"from": owner, "to": token, "gas": "0x30000", "data": format!("0xa9059cbb{:064x}{events:064x}", 7)})).await;
+    }
+    project.health("token", json!({"events": 4})).await;
+    let report = project.succeed("verify --deep").await.stdout;
+    assert!(
+        report.contains("4 events compared, and none differs")
+            && report.contains("the proof ends at block 4"),
+        "{report}"
+    );
+    store.query("DELETE FROM transfers WHERE block_number = 2").await;
+    assert!(project.run("verify --deep").await.expect(1, &[]).stdout.contains("1 missing"));
+}

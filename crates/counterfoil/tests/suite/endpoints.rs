@@ -167,3 +167,29 @@ async fn kills_among_forks_and_a_mix_of_provider_faults_end_in_the_canonical_tab
     });
     kill_among_forks(&scene, 60, 200).await;
 }
+
+#[tokio::test]
+async fn at_the_tip_many_pipelines_share_their_calls() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(5)).await;
+    let more = (0..5).map(|number| {
+        crate::scene::transfers_section(&format!("p{number}"), &format!("sqlite:{number}.db"), "transfers")
+    });
+    scene.project.edit("[pipelines.token]", &(String::from_iter(more) + "[pipelines.token]"));
+    let _running = scene.project.spawn("run");
+    for round in 0..=10 {
+        let caught_up = json!({"events": scene.expected().len()});
+        for name in ["token", "p0", "p1", "p2", "p3", "p4"] {
+            scene.project.health(name, caught_up.clone()).await;
+        }
+        let calls = scene.node.take_calls();
+        assert!(round == 0 || calls["eth_getLogs"] == 1, "{calls:?}");
+        scene.mine(1);
+    }
+}
+
+#[tokio::test]
+async fn a_deep_check_says_where_it_cannot_judge() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(5)).await;
+    scene.catch_up().await;
+    scene.project.run("verify --deep").await.expect(1, &["block 0 that a deep check cannot judge"]);
+}

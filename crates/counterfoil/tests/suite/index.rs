@@ -432,7 +432,7 @@ async fn malformed_requests_get_a_4xx_that_names_the_cause() {
 async fn a_damaged_file_is_named_and_never_served() {
     for folder in ["index/segments", "index/directory"] {
         let mut served = Served::start(busy_chain(100), SMALL).await;
-        for _ in 0..2 {
+        while served.project.path("index/segments").read_dir().unwrap().count() < 3 {
             served.node.change(|chain| _ = chain.mine(100, &busy()));
             served.caught_up().await;
         }
@@ -448,8 +448,9 @@ async fn a_damaged_file_is_named_and_never_served() {
         let (status, body) = served.logs(&format!("address={TOKEN}&limit=1000")).await;
         let error = body["error"].as_str().unwrap();
         assert!(status == 500 && error.contains(path.file_name().unwrap().to_str().unwrap()), "{body}");
-        for query in
-            ["from_height=290"].into_iter().chain((folder == "index/segments").then_some("to_height=20"))
+        for query in [&format!("from_height={}", served.node.chain().tip_height())[..]]
+            .into_iter()
+            .chain((folder == "index/segments").then_some("to_height=20"))
         {
             assert_eq!(
                 served.logs(&format!("address={TOKEN}&{query}")).await.0,
@@ -464,8 +465,8 @@ async fn a_damaged_file_is_named_and_never_served() {
         served.running = Some(served.project.spawn("run"));
         served.caught_up().await;
         assert_eq!(
-            cursors(&served.logs(&format!("address={TOKEN}&limit=1000")).await.1),
-            cursors_where(&served.node.chain(), |_| true)
+            served.logs(&format!("address={TOKEN}&limit=1000")).await.1["logs"].as_array().unwrap().len(),
+            transfer_rows(&served.node.chain()).len().min(1000)
         );
     }
 }

@@ -36,3 +36,4 @@ mod scene;
 mod short_answers;
 mod stacks;
 mod stream;
+mod verify;

@@ -118,8 +118,20 @@ impl Server {
         answer.map_err(|trouble| self.remote.unavailable(trouble.into()))
     }
 
-    /// A 200 or a 204, or else the error that the status calls for.
+    /// Sends `request`, and again after a short "slow down", so that the ranges beside it are not given up.
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        for request in std::iter::from_fn(|| request.try_clone()).take(2) {
+            match self.send_once(request).await {
+                Err(Error::RateLimited { retry_after, .. })
+                    if retry_after <= Some(Duration::from_secs(5)) => {}
+                outcome => return outcome,
+            }
+        }
+        self.send_once(request).await
+    }
+
+    /// A 200 or a 204, or else the error that the status calls for.
+    async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
         let turn = self.pace.turn(1).await;
         let response = self.patiently(request.send()).await?;
         let status = response.status().as_u16();
@@ -166,6 +178,7 @@ impl Server {
         Ok(Network {
             id: about["evm"]["chain_id"].as_u64().map_or(KIND.into(), |id| format!("{KIND}:{id}")),
             genesis: None,
+            ..Network::default()
         })
     }
 

@@ -3,6 +3,7 @@
 use super::{
     Endpoint,
     fault::{Fault, Kind},
+    socket::Socket,
 };
 use counterfoil_core::Result;
 use counterfoil_net::{Method, Pace, Remote, Trouble, Turn, fetch};
@@ -13,7 +14,10 @@ use std::{
     sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
-use tokio::sync::Semaphore;
+use tokio::{
+    sync::{Semaphore, watch},
+    time::Instant,
+};
 
 /// The most that is read of an answer which could have been asked for in parts.
 pub(super) const DIVISIBLE_ANSWER_BYTES: usize = 24 << 20;
@@ -25,6 +29,10 @@ const FIRST_BATCH_CALLS: usize = 100;
 
 pub(super) struct Client {
     remote: Remote,
+    /// Set for a `ws(s)://` URL, with the time limit on its calls.
+    socket: Option<(Socket, Duration)>,
+    /// When the node last announced a head.
+    pub announced_at: watch::Sender<Instant>,
     slots: Semaphore,
     pace: Pace,
     next_id: AtomicU64,
@@ -49,12 +57,20 @@ struct Reply<T> {
 
 impl Client {
     pub fn new(endpoint: &Endpoint, timeout: Duration) -> Result<Self> {
-        let mut remote = Remote::new("node", &endpoint.url, timeout)?;
+        let (as_http, announced_at) = (
+            endpoint.url.trim().strip_prefix("ws").map(|rest| format!("http{rest}")),
+            watch::Sender::new(Instant::now()),
+        );
+        let socket =
+            as_http.is_some().then(|| (Socket::new(endpoint.clone(), announced_at.clone()), timeout));
+        let mut remote = Remote::new("node", as_http.as_ref().unwrap_or(&endpoint.url), timeout)?;
         endpoint.headers.iter().try_for_each(|(name, value)| remote.add_header(name, value))?;
         let batch_calls =
             endpoint.max_rps.map_or(FIRST_BATCH_CALLS, |rate| FIRST_BATCH_CALLS.min(rate.max(1) as usize));
         Ok(Self {
             remote,
+            socket,
+            announced_at,
             slots: Semaphore::new(CONCURRENT_REQUESTS),
             pace: Pace::new(endpoint.max_rps),
             next_id: 1.into(),
@@ -112,6 +128,19 @@ impl Client {
         };
         let _slot = self.slots.acquire().await;
         let turn = self.pace.turn(params.len() as u32).await;
+        if let Some((socket, limit)) = &self.socket {
+            let Ok(body) = tokio::time::timeout(*limit, socket.ask(request.to_string(), first_id)).await
+            else {
+                socket.hang_up().await;
+                return Err(self.fault(Kind::TimedOut, &format!("did not answer in {limit:?}")));
+            };
+            let body = body.map_err(|cause| self.fault(Kind::Broken, &cause))?;
+            if body.len() > most_bytes {
+                return Err(self.fault(Kind::TooManyResults, &Trouble::TooLarge(most_bytes).to_string()));
+            }
+            self.pace.answered();
+            return Ok(Answer { first_id, turn, status: 200, retry_after: None, body });
+        }
         let request = self
             .remote
             .request(Method::POST, "", None)

@@ -86,14 +86,17 @@ impl Endpoints {
     }
 
     /// Now and then, and beside the work, turns to a preferred endpoint that has recovered, or away from one
-    /// that has stalled.
-    fn look_around(self: &Arc<Self>, from: usize, tip_height: u64) {
+    /// that has stalled, or that `is_behind` what was already read.
+    fn look_around(self: &Arc<Self>, from: usize, tip_height: u64, is_behind: bool) {
         let (mut state, interval) = (self.state.lock(), self.nodes[0].options.poll_interval);
         if state.tip.0 != tip_height {
             state.tip = (tip_height, Instant::now());
         }
-        let candidates =
-            if state.tip.1.elapsed() > interval * POLLS_BEFORE_STALL { self.nodes.len() } else { from };
+        let candidates = if is_behind || state.tip.1.elapsed() > interval * POLLS_BEFORE_STALL {
+            self.nodes.len()
+        } else {
+            from
+        };
         if state.looked_around_at.elapsed() < interval * POLLS_BEFORE_RETURN {
             return;
         }
@@ -122,12 +125,12 @@ pub(super) struct RpcSource {
 }
 
 impl RpcSource {
-    pub fn new(endpoints: Arc<Endpoints>, filter: &LogFilter) -> Self {
+    pub fn new(endpoints: Arc<Endpoints>, filter: &LogFilter, is_deep: bool) -> Self {
         Self {
             fetchers: endpoints
                 .nodes
                 .iter()
-                .map(|node| Arc::new(Fetcher::new(node.clone(), filter.clone())))
+                .map(|node| Arc::new(Fetcher { is_deep, ..Fetcher::new(node.clone(), filter.clone()) }))
                 .collect(),
             endpoints,
         }
@@ -168,7 +171,7 @@ impl Source for RpcSource {
         let (place, endpoints) = (self.checked().await?, &self.endpoints);
         let standing = endpoints.judge(place, endpoints.nodes[place].standing(block).await)?;
         if standing == Standing::AboveTip {
-            endpoints.look_around(place, block.height - 1);
+            endpoints.look_around(place, block.height - 1, true);
         }
         Ok(standing)
     }
@@ -199,7 +202,7 @@ impl Reader for FailoverReader {
             }
         };
         let page = source.endpoints.judge(*place, reader.next().await)?;
-        source.endpoints.look_around(*place, page.head.tip_height);
+        source.endpoints.look_around(*place, page.head.tip_height, false);
         span.pass(&page);
         Ok(page)
     }

@@ -8,11 +8,11 @@ use super::{
     receipts::BloomTest,
     wire::{Unusable, WireLog, to_records},
 };
-use crate::{LogFilter, Selector};
+use crate::{Log, LogFilter, Selector};
 use alloy_primitives::B256;
 use counterfoil_core::{
     Batch, BlockHash, Error, Page, Result,
-    records::{Header, Records},
+    records::{Block, Header, Records},
 };
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
@@ -27,6 +27,8 @@ const PAGE_BYTES: usize = 4 << 20;
 /// part of its cost, even where that span is ten blocks.
 const CALLS_PER_PAGE: u64 = 16;
 const MOST_LINKED_BLOCKS_PER_PAGE: usize = 64;
+/// Pipelines this near the tip share their calls.
+pub(super) const MOST_SHARED_BLOCKS: usize = 16;
 
 /// A page, and the hash that the block before it must have.
 pub(super) struct Fetched {
@@ -51,7 +53,9 @@ pub(super) struct Fetcher {
     /// One for each selector.
     pub bloom_tests: Vec<BloomTest>,
     /// How many contracts it names.
-    addresses: usize,
+    pub addresses: usize,
+    /// Whether every block is to be proven.
+    pub is_deep: bool,
     /// Where the last reader left off, so that the next need not learn it again.
     pub window: Mutex<Window>,
 }
@@ -68,6 +72,7 @@ impl Fetcher {
                 .collect::<BTreeSet<_>>()
                 .len(),
             filter,
+            is_deep: false,
             window: Mutex::default(),
         }
     }
@@ -92,16 +97,10 @@ impl Fetcher {
         // If the last block is the same before and after, no fork came between the calls.
         let unfinalized = view.head().finalized_height() < Some(last);
         let before = if unfinalized { self.node.headers(&[last]).await?.pop() } else { None };
-        let (mut records, mut next) = (Records::default(), first);
-        for _ in 0..CALLS_PER_PAGE {
-            let (logs, end) = self.some_logs(next, last, view, &mut window).await?;
-            records.append(logs);
-            next = end + 1;
-            if next > last || records.size_bytes() >= PAGE_BYTES {
-                break;
-            }
-        }
-        let end = next - 1;
+        // Final headers cannot change, so they need not wait for the logs.
+        let ends = if unfinalized { Vec::new() } else { Vec::from_iter(BTreeSet::from([first, last])) };
+        let ((mut records, end), early) =
+            tokio::try_join!(self.logs_towards(first, last, view, &mut window), self.node.headers(&ends))?;
         self.node
             .held_from
             .fetch_min(records.blocks().next().map_or(u64::MAX, |block| block.header.height), Relaxed);
@@ -110,7 +109,9 @@ impl Fetcher {
             records.blocks().filter(|block| block.header.timestamp == 0).map(|block| block.header.height);
         let heights: BTreeSet<_> =
             untimed.chain([first, end]).chain(before.map(|header| header.height)).collect();
-        let headers = self.node.headers(&Vec::from_iter(heights)).await?;
+        let late = Vec::from_iter(heights.into_iter().filter(|height| !ends.contains(height)));
+        let mut headers = [early, self.node.headers(&late).await?].concat();
+        headers.sort_by_key(|header| header.height);
         if before.is_some_and(|before| headers.last() != Some(&before)) {
             return Err(Error::Unanchored);
         }
@@ -133,6 +134,26 @@ impl Fetcher {
             blocks.filter(|block| Some(block.height) > finalized_height || block.height == end).collect();
         let parent_hash = headers[0].parent_hash.unwrap_or_default();
         Ok(Fetched { parent_hash, page: Page::new(records, blocks, view.head()), window })
+    }
+
+    /// A page's worth of logs from `first` towards `last`, and the height that they reach.
+    async fn logs_towards(
+        &self,
+        first: u64,
+        last: u64,
+        view: View,
+        window: &mut Window,
+    ) -> Result<(Records, u64)> {
+        let (mut records, mut next) = (Records::default(), first);
+        for _ in 0..CALLS_PER_PAGE {
+            let (logs, end) = self.some_logs(next, last, view, window).await?;
+            records.append(logs);
+            next = end + 1;
+            if next > last || records.size_bytes() >= PAGE_BYTES {
+                break;
+            }
+        }
+        Ok((records, next - 1))
     }
 
     /// The logs from `first` to some height up to `last`, and that height. Each retry asks for less.
@@ -201,6 +222,42 @@ impl Fetcher {
             unproven.chain(maybe_cut.iter().copied().filter(|cut| *cut == first)).collect();
         let headers = self.node.headers(&Vec::from_iter(heights)).await?;
         Ok((self.mend(logs, &headers, &maybe_cut).await?, end))
+    }
+
+    /// A page of the wanted logs of `blocks`, which are consecutive, have every log, and must link.
+    pub fn linked_page<'a>(&self, blocks: impl Iterator<Item = Block<'a>>, view: View) -> Result<Fetched> {
+        let (mut records, mut headers) = (Records::default(), Vec::<Header>::new());
+        for block in blocks {
+            if headers.last().is_some_and(|parent| block.header.parent_hash != Some(parent.hash)) {
+                return Err(Error::Unanchored);
+            }
+            headers.push(block.header);
+            records.continue_block(&block);
+            let wanted = block
+                .records()
+                .filter(|record| Log::read(*record).is_some_and(|log| self.filter.matches(&log)));
+            wanted.for_each(|record| records.push_record(record.index, &[record.bytes]));
+        }
+        let parent_hash = headers.first().and_then(|first| first.parent_hash).unwrap_or_default();
+        Ok(Fetched {
+            parent_hash,
+            page: Page::new(records, headers.iter().map(Header::id).collect(), view.head()),
+            window: *self.window.lock(),
+        })
+    }
+
+    /// A page of `branch`, from logs that are fetched once for all of a chain's pipelines.
+    pub async fn shared(&self, branch: &[Header], view: View) -> Result<Fetched> {
+        let mut recent = self.node.recent_logs.lock().await;
+        recent.retain(|height, _| height + 2 * MOST_SHARED_BLOCKS as u64 > view.tip.height);
+        let is_kept = |logs: &Records, header: &Header| logs.blocks().any(|block| block.header == *header);
+        for header in branch {
+            if !recent.get(&header.height).is_some_and(|logs| is_kept(logs, header)) {
+                let everything = Self::new(self.node.clone(), Selector::default().into());
+                recent.insert(header.height, everything.linked(&[*header], view).await?.page.batch);
+            }
+        }
+        self.linked_page(branch.iter().flat_map(|header| recent[&header.height].blocks()), view)
     }
 
     /// A page of the first blocks of `branch`, each asked for by hash, so that no fork can mix in.

@@ -138,6 +138,13 @@ impl Window {
     pub fn answered(&mut self, blocks: u64, logs: usize, bytes: usize, limits: &Limits) {
         let fitting = |room: u64, used: usize| (blocks as f64 * room as f64 / used.max(1) as f64) as u64;
         let fits = fitting(TARGET_ANSWER_BYTES, bytes).min(fitting(limits.results / 4 * 3, logs));
+        // An answer that is shorter than the longest needs no check for a cap.
+        let is_near_target = bytes as u64 > TARGET_ANSWER_BYTES / 4 * 3;
+        let fits = if is_near_target {
+            fits.min(fitting(limits.longest_answer_logs as u64 / 16 * 15, logs))
+        } else {
+            fits
+        };
         let grown =
             if self.wary_calls > 0 { self.blocks + self.blocks.div_ceil(10) } else { self.blocks * 8 };
         // A few blocks at the tip say little about a long range, so they widen the window only so far.

@@ -1,6 +1,7 @@
 //! Logs from a JSON-RPC node.
 
 mod client;
+mod deep;
 mod failover;
 mod fault;
 mod fetch;
@@ -8,7 +9,10 @@ mod limits;
 mod node;
 mod reader;
 mod receipts;
+mod socket;
 pub(crate) mod wire;
+
+pub use deep::{Unproven, prove};
 
 use crate::{EvmChain, LogFilter, LogSource};
 use counterfoil_core::{Error, Result};
@@ -39,7 +43,7 @@ impl Default for RpcOptions {
 /// One node's URL, and how to ask it.
 #[derive(Clone, Default)]
 pub struct Endpoint {
-    /// An `http(s)://` URL.
+    /// An `http(s)://` or `ws(s)://` URL.
     pub url: String,
     /// The most calls to send in a second, over all pipelines. Each call of a batch counts.
     pub max_rps: Option<u32>,
@@ -55,10 +59,13 @@ impl From<&str> for Endpoint {
 
 /// An EVM chain behind JSON-RPC.
 #[derive(Clone)]
-pub struct Rpc(Arc<Endpoints>);
+pub struct Rpc {
+    endpoints: Arc<Endpoints>,
+    is_deep: bool,
+}
 
 impl Rpc {
-    /// The chain at an `http(s)://` URL. Nothing is sent until a source reads.
+    /// The chain at an `http(s)://` or `ws(s)://` URL. Nothing is sent until a source reads.
     pub fn new(url: &str) -> Result<Self> {
         Self::with_options(url, RpcOptions::default())
     }
@@ -80,12 +87,21 @@ impl Rpc {
                 options.clone(),
             )))
         };
-        Ok(Self(Arc::new(Endpoints::new(endpoints.iter().map(node).collect::<Result<_>>()?))))
+        Ok(Self {
+            endpoints: Arc::new(Endpoints::new(endpoints.iter().map(node).collect::<Result<_>>()?)),
+            is_deep: false,
+        })
+    }
+
+    /// Reads every block's header and receipts, and gives only logs that they [`prove`]. It takes two calls
+    /// for each block, and stops at one that cannot be proven.
+    pub fn deep(self) -> Self {
+        Self { is_deep: true, ..self }
     }
 }
 
 impl EvmChain for Rpc {
     fn logs(&self, filter: LogFilter) -> LogSource {
-        Arc::new(RpcSource::new(self.0.clone(), &filter))
+        Arc::new(RpcSource::new(self.endpoints.clone(), &filter, self.is_deep))
     }
 }

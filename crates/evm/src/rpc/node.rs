@@ -8,11 +8,17 @@ use super::{
     wire::WireHeader,
 };
 use crate::scalars::Quantity;
-use counterfoil_core::{BlockHash, BlockRef, Error, Head, Network, Result, Standing, records::Header};
+use counterfoil_core::{
+    BlockHash, BlockRef, Error, Head, Network, Result, Standing,
+    records::{Header, Records},
+};
 use serde_json::{Value, json};
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 use tokio::{sync::Mutex, time::Instant};
@@ -43,6 +49,8 @@ pub(super) struct View {
     pub tip: Header,
     pub finalized: Option<BlockRef>,
     pub polled_at: Instant,
+    /// A head that is announced after this may be newer.
+    asked_at: Instant,
 }
 
 impl View {
@@ -60,6 +68,10 @@ pub(super) struct Node {
     pub held_from: AtomicU64,
     /// How far behind the tip an answer may stop short in silence.
     pub lag_blocks: AtomicU64,
+    /// Each reader holds a clone.
+    pub readers: Arc<()>,
+    /// Every log of the newest blocks, by height, while several read.
+    pub recent_logs: Mutex<BTreeMap<u64, Records>>,
     highest_tip: AtomicU64,
     outlines: parking_lot::Mutex<HashMap<BlockHash, Outline>>,
     has_answered: AtomicBool,
@@ -77,7 +89,7 @@ struct Poll {
 
 impl Node {
     pub fn new(client: Client, options: RpcOptions) -> Self {
-        let (limits, highest_tip, outlines, poll, recent) = Default::default();
+        let (limits, readers, recent_logs, highest_tip, outlines, poll, recent) = Default::default();
         let (held_from, lag_blocks) = (u64::MAX.into(), LAG_BLOCKS.0.into());
         Self {
             client,
@@ -85,6 +97,8 @@ impl Node {
             limits,
             held_from,
             lag_blocks,
+            readers,
+            recent_logs,
             highest_tip,
             outlines,
             has_answered: false.into(),
@@ -136,16 +150,31 @@ impl Node {
         // Whoever asks which chain this is has reason to doubt what was seen before.
         self.poll.lock().await.view.take_if(|view| view.polled_at.elapsed() > Duration::from_millis(20));
         let genesis = self.optional_header(json!("0x0")).await?.filter(|header| header.height == 0);
-        Ok(Network { id: format!("{}:{id}", crate::KIND), genesis: genesis.map(|header| header.hash) })
+        Ok(Network {
+            id: format!("{}:{id}", crate::KIND),
+            genesis: genesis.map(|header| header.hash),
+            ..Network::default()
+        })
+    }
+
+    /// Waits until it is time to poll again, or the node has announced a head that `view` may lack.
+    pub async fn news_after(&self, view: &View) {
+        let mut announced_at = self.client.announced_at.subscribe();
+        let announcement = async { announced_at.wait_for(|at| *at > view.asked_at).await.is_ok() };
+        let _announced_or_not =
+            tokio::time::timeout_at(view.polled_at + self.options.poll_interval, announcement).await;
     }
 
     /// The chain as it was at most one poll interval ago.
     pub async fn view(&self) -> Result<View> {
         let mut poll = self.poll.lock().await;
-        let last = poll.view;
-        if let Some(view) = last.filter(|view| view.polled_at.elapsed() < self.options.poll_interval) {
+        let (last, announced_at) = (poll.view, *self.client.announced_at.borrow());
+        if let Some(view) = last.filter(|view| {
+            view.polled_at.elapsed() < self.options.poll_interval && announced_at <= view.asked_at
+        }) {
             return Ok(view);
         }
+        let asked_at = Instant::now();
         let finality_interval = (self.options.poll_interval * POLLS_PER_FINALITY).min(Duration::from_secs(3));
         let finality_due =
             last.is_none() || poll.finality_at.is_none_or(|at| at.elapsed() >= finality_interval);
@@ -173,7 +202,7 @@ impl Node {
             poll.finality_at = Some(Instant::now());
         }
         let finalized = finalized.filter(|block| block.height < tip.height || *block == tip.id());
-        Ok(*poll.view.insert(View { tip, finalized, polled_at: Instant::now() }))
+        Ok(*poll.view.insert(View { tip, finalized, polled_at: Instant::now(), asked_at }))
     }
 
     /// The newest block that is old and deep enough, found by striding up from the `known` one.

@@ -1,7 +1,7 @@
 //! Pages in order: history by ranges fetched side by side, and the tip block by block.
 
 use super::{
-    fetch::{Fetched, Fetcher},
+    fetch::{Fetched, Fetcher, MOST_SHARED_BLOCKS},
     node::{LINKED_BLOCKS, View},
 };
 use counterfoil_core::{Error, Page, Reader, Result, Span, async_trait, records::Records};
@@ -19,13 +19,22 @@ pub(super) struct RpcReader {
     /// Consecutive ranges that begin at the cursor, each with its last height.
     in_flight: VecDeque<(u64, AbortOnDropHandle<Result<Fetched>>)>,
     pages_read: usize,
+    /// One of the node's tokens, whose count tells how many read from it.
+    readers: Arc<()>,
     /// The view of which the consumer has heard all there is to tell.
     told_of: Option<View>,
 }
 
 impl RpcReader {
     pub fn new(fetcher: Arc<Fetcher>, span: Span) -> Self {
-        Self { fetcher, span, in_flight: VecDeque::new(), pages_read: 0, told_of: None }
+        Self {
+            readers: fetcher.node.readers.clone(),
+            fetcher,
+            span,
+            in_flight: VecDeque::new(),
+            pages_read: 0,
+            told_of: None,
+        }
     }
 
     fn spawn_range(&self, first: u64, last: u64, view: View) -> (u64, AbortOnDropHandle<Result<Fetched>>) {
@@ -70,22 +79,30 @@ impl Reader for RpcReader {
     async fn next(&mut self) -> Result<Page<Records>> {
         let node = self.fetcher.node.clone();
         if let Some(told_of) = self.told_of.take() {
-            tokio::time::sleep_until(told_of.polled_at + node.options.poll_interval).await;
+            node.news_after(&told_of).await;
         }
         let view = node.view().await?;
         let (cursor, limit_exclusive) = (self.span.after, self.span.limit_exclusive(&view.head()));
         let first_unfinalized = view.finalized.map_or(0, |block| block.height + 1);
         let first_linked = first_unfinalized.max((view.tip.height + 1).saturating_sub(LINKED_BLOCKS));
-        self.plan(first_linked.min(limit_exclusive), view);
+        if !self.fetcher.is_deep {
+            self.plan(first_linked.min(limit_exclusive), view);
+        }
 
         let fetched = match self.next_range(view).await? {
             Some(fetched) => fetched,
+            None if cursor.next_height < limit_exclusive && self.fetcher.is_deep => {
+                self.fetcher.proven(cursor.next_height..limit_exclusive, view).await?
+            }
             None if cursor.next_height < limit_exclusive => {
                 let branch = node.branch(view.tip, cursor.next_height).await?;
-                let fetched = self
-                    .fetcher
-                    .linked(&branch[..(limit_exclusive - cursor.next_height) as usize], view)
-                    .await?;
+                let is_shared = Arc::strong_count(&self.readers) > 2 && branch.len() <= MOST_SHARED_BLOCKS;
+                let wanted = &branch[..(limit_exclusive - cursor.next_height) as usize];
+                let fetched = if is_shared {
+                    self.fetcher.shared(wanted, view).await?
+                } else {
+                    self.fetcher.linked(wanted, view).await?
+                };
                 *self.fetcher.window.lock() = fetched.window;
                 fetched
             }

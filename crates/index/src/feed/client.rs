@@ -33,6 +33,12 @@ impl Upstream {
         Ok(Self { token: remote.take_token(), remote, every_block: false })
     }
 
+    /// Sends this token, if there is one, in place of the URL's.
+    pub fn token(mut self, token: Option<String>) -> Self {
+        token.iter().for_each(|token| self.remote.hide(token));
+        Self { token: token.or(self.token), ..self }
+    }
+
     /// Hears of every new block at once, and not only of those with a match, as a replica must.
     pub fn every_block(self) -> Self {
         Self { every_block: true, ..self }
@@ -87,6 +93,7 @@ impl Searchable for Upstream {
     ) -> Arc<dyn Source<Batch = Records>> {
         let filter = RawValue::from_string(filter).expect("a chain's filter is JSON");
         Arc::new(Feed(Arc::new(Subscription {
+            rewinds: Mutex::default(),
             upstream: self.clone(),
             kind,
             filter,
@@ -99,6 +106,8 @@ impl Searchable for Upstream {
 struct Feed(Arc<Subscription>);
 
 struct Subscription {
+    /// How many rewinds its consumer has been told of.
+    rewinds: Mutex<Option<usize>>,
     upstream: Upstream,
     kind: &'static str,
     filter: Box<RawValue>,
@@ -121,6 +130,7 @@ impl Source for Feed {
 
     async fn network(&self) -> Result<Network> {
         let network = self.0.upstream.info(None).await?.network;
+        *self.0.rewinds.lock() = Some(network.rewinds.len());
         Network::expect_kind(self.0.kind, network.kind()).map(|()| network)
     }
 
@@ -174,6 +184,7 @@ impl Reader for FeedReader {
             finalized_only: span.finalized_only,
             wait_ms: self.wait.as_millis() as u64,
             every_block: upstream.every_block,
+            rewinds: *self.subscription.rewinds.lock(),
         };
         let body = serde_json::to_vec(&request).expect("a request is JSON");
         let bytes = upstream

@@ -49,6 +49,9 @@ pub struct Request<'a> {
     /// Whether any new block ends the wait, as a replica needs.
     #[serde(default)]
     pub every_block: bool,
+    /// How many of the index's rewinds the client knows of. With any other count, the read is not anchored.
+    #[serde(default)]
+    pub rewinds: Option<usize>,
 }
 
 impl Request<'_> {

@@ -18,16 +18,16 @@ pub use undo::Rollback;
 
 use crate::{
     TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, literal},
+    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, literal, select_sql},
 };
 use counterfoil_core::{
     Batch, Checkpoint, Error, Gather, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
     local::{Worker, lock_writer},
-    table::{REJECTS_TABLE, Schema, check_name},
+    table::{ColumnType, Fingerprint, Fingerprinter, REJECTS_TABLE, Schema, check_name},
 };
 use fence::Fence;
 use server::Server;
-use std::{fs::File, sync::Arc, time::Duration};
+use std::{fs::File, ops::RangeInclusive, sync::Arc, time::Duration};
 
 /// Each insert makes a part on the server, so few and large ones are best.
 const GATHER: Gather = Gather { bytes: 32 << 20, linger: Duration::from_secs(1) };
@@ -254,6 +254,28 @@ impl TableSink for ClickHouse {
             );
         }
         Ok(sum)
+    }
+
+    async fn fingerprints(
+        &mut self,
+        _: &Checkpoint,
+        schema: &Arc<Schema>,
+        heights: RangeInclusive<u64>,
+    ) -> Result<Vec<Fingerprint>> {
+        let show = |ty, name| match ty {
+            ColumnType::Bool | ColumnType::Time => format!("toString(toUInt32({name}))"),
+            _ => format!("toString({name})"),
+        };
+        // No stored text has a NUL, so one can stand for null.
+        let select = select_sql(schema, &self.server.name(&schema.name), &heights, |ty, name| {
+            format!("ifNull({}, char(0))", show(ty, name))
+        });
+        let select = select.replacen("SELECT ", "SELECT [", 1).replacen(" FROM ", "] FROM ", 1);
+        let mut held = Fingerprinter::new(schema);
+        for values in self.server.rows::<Vec<String>>(&select).await? {
+            values.iter().for_each(|value| held.text(Some(value.as_str()).filter(|value| *value != "\0")));
+        }
+        Ok(held.fingerprints)
     }
 
     async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {

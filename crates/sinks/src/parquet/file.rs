@@ -2,11 +2,13 @@
 
 use crate::shared::Positioned;
 use arrow_array::{
-    ArrayRef, Int64Array, RecordBatch, RecordBatchReader, TimestampMillisecondArray, UInt64Array,
-    builder::LargeStringBuilder, cast::AsArray,
+    Array, ArrayRef, Int64Array, RecordBatch, RecordBatchReader, TimestampMillisecondArray, UInt64Array,
+    builder::LargeStringBuilder,
+    cast::AsArray,
+    types::{Int64Type, TimestampMillisecondType, UInt64Type},
 };
-use arrow_schema::SchemaRef;
-use counterfoil_core::table::{Chunk, ColumnType, Value};
+use arrow_schema::{DataType, SchemaRef};
+use counterfoil_core::table::{Chunk, ColumnType, Fingerprinter, Value};
 use parquet::{
     arrow::{
         ArrowWriter, ProjectionMask, arrow_reader::ParquetRecordBatchReaderBuilder,
@@ -15,7 +17,7 @@ use parquet::{
     basic::{Compression, ZstdLevel},
     file::properties::WriterProperties,
 };
-use std::{fs::File, io, path::Path, sync::Arc};
+use std::{fs::File, io, ops::RangeInclusive, path::Path, sync::Arc};
 
 /// A column stops trying a dictionary at this size. Hashes never repeat, and a larger one only costs time.
 const DICTIONARY_BYTES: usize = 64 << 10;
@@ -109,4 +111,36 @@ pub(super) fn tally(path: &Path, rows: &Positioned<'_>, height: u64) -> io::Resu
         }
     }
     Ok(tally)
+}
+
+/// Gives `held` the file's rows at `heights`.
+pub(super) fn read(
+    path: &Path,
+    rows: &Positioned<'_>,
+    heights: &RangeInclusive<u64>,
+    held: &mut Fingerprinter<'_>,
+) -> io::Result<()> {
+    for batch in ParquetRecordBatchReaderBuilder::try_new(File::open(path)?)?.build()? {
+        let batch = batch.map_err(io::Error::other)?;
+        let wanted = integers(&batch, rows.height_column)?
+            .iter()
+            .enumerate()
+            .filter(|(_, height)| heights.contains(&(**height as u64)));
+        for (row, array) in wanted.flat_map(|(row, _)| std::iter::repeat(row).zip(batch.columns())) {
+            match array.data_type() {
+                _ if array.is_null(row) => held.text(None),
+                DataType::Boolean => held.integer(Some(u8::from(array.as_boolean().value(row)))),
+                DataType::Int64 => held.integer(Some(array.as_primitive::<Int64Type>().value(row))),
+                DataType::UInt64 => held.integer(Some(array.as_primitive::<UInt64Type>().value(row))),
+                DataType::Utf8 => held.text(Some(array.as_string::<i32>().value(row))),
+                other => {
+                    let times = array
+                        .as_primitive_opt::<TimestampMillisecondType>()
+                        .ok_or_else(|| io::Error::other(format!("it has a column of the type {other}")))?;
+                    held.integer(Some(times.value(row) / 1000));
+                }
+            }
+        }
+    }
+    Ok(())
 }

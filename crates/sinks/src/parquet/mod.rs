@@ -12,12 +12,14 @@ use crate::{
 use counterfoil_core::{
     Checkpoint, Error, Gather, Result, Sink, SinkProfile, Tally, async_trait,
     local::{Worker, file_error, lock_writer},
-    table::{RESERVED_PREFIX, Rows},
+    table::{Fingerprint, Fingerprinter, RESERVED_PREFIX, Rows, Schema},
 };
 use std::{
     fs::{self, File},
     io::{self, Write},
+    ops::RangeInclusive,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -258,6 +260,28 @@ impl TableSink for Parquet {
                     }
                 }
                 Ok(sum)
+            })
+            .await
+    }
+
+    async fn fingerprints(
+        &mut self,
+        stored: &Checkpoint,
+        schema: &Arc<Schema>,
+        heights: RangeInclusive<u64>,
+    ) -> Result<Vec<Fingerprint>> {
+        let (stored, schema) = (stored.clone(), schema.clone());
+        self.directory
+            .run(move |directory| {
+                let mut held = Fingerprinter::new(&schema);
+                for rows in Positioned::all(&stored).filter(|rows| rows.table == schema.name) {
+                    for part in directory.parts(&rows)?.iter().filter(|part| {
+                        part.first_height <= *heights.end() && part.last_height >= *heights.start()
+                    }) {
+                        at(&part.path, file::read(&part.path, &rows, &heights, &mut held))?;
+                    }
+                }
+                Ok(held.fingerprints)
             })
             .await
     }

@@ -10,15 +10,15 @@ pub use tokio_postgres::{self, Transaction};
 
 use crate::{
     TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted},
+    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted, select_sql},
 };
 use connection::{Server, Session};
 use counterfoil_core::{
     Batch, Checkpoint, Error, Gather, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
     local::HANDOVER,
-    table::{REJECTS_TABLE, Schema},
+    table::{ColumnType, Fingerprint, Fingerprinter, REJECTS_TABLE, Schema},
 };
-use std::{sync::Arc, time::SystemTime};
+use std::{ops::RangeInclusive, sync::Arc, time::SystemTime};
 use tokio_postgres::{GenericClient, error::SqlState};
 
 /// What fills a PostgreSQL database: [`Tables`] or a [`Handler`].
@@ -309,6 +309,28 @@ impl TableSink for Postgres {
         };
         let outcome = outcome.await;
         self.settle(session, outcome)
+    }
+
+    async fn fingerprints(
+        &mut self,
+        _: &Checkpoint,
+        schema: &Arc<Schema>,
+        heights: RangeInclusive<u64>,
+    ) -> Result<Vec<Fingerprint>> {
+        let show = |ty, name| match ty {
+            ColumnType::Bool => format!("{name}::int::text"),
+            ColumnType::Time => format!("date_part('epoch', {name})::text"),
+            _ => format!("{name}::text"),
+        };
+        let (session, mut held) = (self.session().await?, Fingerprinter::new(schema));
+        let rows = session
+            .client
+            .query(&select_sql(schema, &qualified(&session.schema, &schema.name), &heights, show), &[])
+            .await;
+        for row in self.settle(session, rows.map_err(Fault::from))? {
+            (0..row.len()).for_each(|column| held.text(row.get(column)));
+        }
+        Ok(held.fingerprints)
     }
 
     async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {

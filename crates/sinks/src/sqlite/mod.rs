@@ -9,18 +9,22 @@ pub use rusqlite::{self, Transaction};
 
 use crate::{
     TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted},
+    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted, select_sql},
 };
 use counterfoil_core::{
     Batch, Checkpoint, Error, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
     local::{Worker, lock_writer},
-    table::{REJECTS_TABLE, Schema},
+    table::{ColumnType, Fingerprint, Fingerprinter, REJECTS_TABLE, Schema},
 };
 use parking_lot::Mutex;
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, config::DbConfig};
+use rusqlite::{
+    Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, config::DbConfig,
+    types::ValueRef,
+};
 use std::{
     collections::BTreeMap,
     fs::File,
+    ops::RangeInclusive,
     path::{Path, PathBuf},
     sync::{Arc, Weak},
     time::Duration,
@@ -305,6 +309,34 @@ impl TableSink for Sqlite {
                 });
                 Ok(sum.plus(rows.tally(row.optional()?)))
             })
+        })
+        .await
+    }
+
+    async fn fingerprints(
+        &mut self,
+        _: &Checkpoint,
+        schema: &Arc<Schema>,
+        heights: RangeInclusive<u64>,
+    ) -> Result<Vec<Fingerprint>> {
+        let schema = schema.clone();
+        self.run(move |_, path| {
+            let show = |ty, name| if ty == ColumnType::Time { format!("unixepoch({name})") } else { name };
+            let (connection, mut held) =
+                (connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?, Fingerprinter::new(&schema));
+            let mut query =
+                connection.prepare(&select_sql(&schema, &quoted(&schema.name), &heights, show))?;
+            let mut rows = query.query([])?;
+            while let Some(row) = rows.next()? {
+                for column in 0..schema.columns.len() {
+                    match row.get_ref(column)? {
+                        ValueRef::Null => held.text(None),
+                        ValueRef::Integer(number) => held.integer(Some(number)),
+                        value => held.text(Some(value.as_str().unwrap_or("\0"))),
+                    }
+                }
+            }
+            Ok(held.fingerprints)
         })
         .await
     }

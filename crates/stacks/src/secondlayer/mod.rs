@@ -152,7 +152,7 @@ impl Source for Selection {
     }
 
     async fn network(&self) -> Result<Network> {
-        self.server.head().await.map(|_| Network { id: KIND.into(), genesis: None })
+        self.server.head().await.map(|_| Network { id: KIND.into(), genesis: None, ..Network::default() })
     }
 
     async fn first_height(&self) -> Result<u64> {

@@ -23,6 +23,8 @@ pub struct ChainConfig {
     pub family: Family,
     /// `None` for an index that only `import` fills.
     pub origin: Option<Origin>,
+    /// The origin's node, if it has one.
+    pub node: Option<Rpc>,
     pub index: Option<Index>,
     /// As the config gives it.
     pub start_height: Option<u64>,
@@ -85,6 +87,7 @@ impl ChainConfig {
         let mut chain = Self {
             family,
             origin: None,
+            node: None,
             index: index.transpose()?,
             start_height: file.start_height.as_ref().map(|height| height.get_ref().0),
             finality_depth: file.finality_depth.as_ref().map(|depth| depth.get_ref().0),
@@ -94,7 +97,7 @@ impl ChainConfig {
         Ok(chain)
     }
 
-    fn check_origin(&self, name: &Text, file: file::Chain) -> Result<Option<Origin>, Mistake> {
+    fn check_origin(&mut self, name: &Text, file: file::Chain) -> Result<Option<Origin>, Mistake> {
         let (is_evm, defaults) = (matches!(self.family, Family::Evm(_)), RpcOptions::default());
         let choices = if is_evm {
             "`rpc`, `portal` or both, or else `upstream`"
@@ -134,6 +137,7 @@ impl ChainConfig {
         };
         let (node, portal) =
             (file.rpc.map(node).transpose()?, file.portal.map(|given| checked(&given, portal)).transpose()?);
+        self.node.clone_from(&node);
         Ok(Some(if let Some(portal) = portal {
             Origin::Evm(match node {
                 Some(node) => Box::new(portal.with_node(node)),
