@@ -38,6 +38,8 @@ fn named(signature: &str) -> String {
 async fn decoded(kind: Kind, signature: &str, logs: Vec<SimLog>, columns: &str) -> (Scene, Vec<Row>) {
     let scene = scene(kind, &[("events", named(signature))], logs).await;
     scene.project.succeed("run --once").await;
+    // Whatever a sink makes of a value, `verify` must know it again.
+    scene.project.succeed("verify").await;
     let rows = scene.store.select("events", &format!("log_index block_number {columns}")).await;
     (scene, rows.into_iter().map(|row| row[2..].to_vec()).collect())
 }

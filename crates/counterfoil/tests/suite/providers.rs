@@ -115,3 +115,31 @@ async fn g1_passing_faults_are_retried_and_none_is_stored() {
     });
     scene.catch_up().await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_hang_and_an_oversized_answer_are_retried_with_less() {
+    use counterfoil::{
+        Cursor, Step, Stream, StreamOptions,
+        evm::{EvmChain, Rpc, RpcOptions, Selector},
+    };
+    let (node, asked) = (counterfoil_sim::Node::start(busy_chain(300)).await.unwrap(), Mutex::new(0));
+    node.intercept(move |method, params| {
+        let mut asked = range(method, params).map(|_| asked.lock().unwrap())?;
+        *asked += 1;
+        match *asked {
+            1 => Some(Reply::Hang),
+            2 => Some(Reply::Http(200, " ".repeat(30 << 20))),
+            _ => None,
+        }
+    });
+    let options = RpcOptions { request_timeout: std::time::Duration::from_secs(2), ..RpcOptions::default() };
+    let logs = Rpc::with_options(node.url(), options).unwrap().logs(Selector::default().into());
+    let (mut stream, mut count) = (
+        Stream::new(logs, Cursor::starting_at(0), StreamOptions { once: true, ..StreamOptions::default() }),
+        0,
+    );
+    while let Some(Step::Page(page)) = stream.next().await.unwrap() {
+        count += page.batch.record_count();
+    }
+    assert_eq!(count, counterfoil_testkit::transfer_rows(&node.chain()).len());
+}

@@ -70,6 +70,14 @@ async fn calls_and_events_fill_their_tables_through_a_fork(kind: Kind) {
         )
         .await;
     running.stop().await;
+    assert!(
+        station
+            .project
+            .succeed("verify market")
+            .await
+            .stdout
+            .contains("22 events compared, and none differs")
+    );
     chain[0].txs.pop();
     converge(&station.store, &chain).await;
 
