@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Prints, as JSON, the logs that sqd-py reads from a Portal.
 
 Usage: read_portal.py URL DATASET ADDRESS LAST_BLOCK

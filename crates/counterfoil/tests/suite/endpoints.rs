@@ -193,3 +193,37 @@ async fn a_deep_check_says_where_it_cannot_judge() {
     scene.catch_up().await;
     scene.project.run("verify --deep").await.expect(1, &["block 0 that a deep check cannot judge"]);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_websocket_over_tls_that_has_no_subscriptions_and_keeps_closing_is_polled() {
+    use counterfoil_testkit::{Certificates, TlsProxy, http};
+    use futures::{SinkExt, StreamExt};
+    let (mut scene, listener) = (
+        Scene::new(Kind::Sqlite, busy_chain(50)).await,
+        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
+    );
+    let certificates = Certificates::new(&scene.project.path(""));
+    let (proxy, url) = (
+        TlsProxy::start(listener.local_addr().unwrap().port(), &certificates).await,
+        scene.node.url().to_owned(),
+    );
+    tokio::spawn(async move {
+        loop {
+            let mut socket =
+                tokio_tungstenite::accept_async(listener.accept().await.unwrap().0).await.unwrap();
+            for _ in 0..25 {
+                let Some(Ok(call)) = socket.next().await else { break };
+                let answer =
+                    http().post(&url).body(call.into_data()).send().await.unwrap().text().await.unwrap();
+                let _closed_or_not = socket.send(answer.into()).await;
+            }
+        }
+    });
+    scene.project.environment.push(("SSL_CERT_FILE".into(), certificates.authority.display().to_string()));
+    use_endpoints(&scene, &format!("\"wss://localhost:{}\"", proxy.port));
+    let _running = scene.follow().await;
+    for _ in 0..10 {
+        scene.fork(2, 3);
+        scene.caught_up().await;
+    }
+}

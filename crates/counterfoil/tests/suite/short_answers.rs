@@ -110,3 +110,13 @@ async fn report_5_pruned_history_does_not_pass_for_an_empty_chain() {
         scene.catch_up().await;
     }
 }
+
+#[tokio::test]
+async fn history_that_only_the_receipts_show_holds_the_pipeline_back() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(2000)).await;
+    scene.node.intercept(|method, params| range(method, params).map(|_| Reply::Result(json!([]))));
+    let running = scene.project.spawn("run");
+    running.logs("left out logs of block 1 ").await;
+    scene.node.intercept(|_, _| None);
+    scene.caught_up().await;
+}

@@ -117,8 +117,20 @@ impl Fetcher {
 
     async fn expect_receipts(&self, header: &Header) -> Result<()> {
         for _ in 0..ASKS_FOR_MISSING_HISTORY {
-            if self.receipts(header).await?.is_some() {
-                return Ok(());
+            match self.receipts(header).await? {
+                Some(logs) if logs.record_count() == 0 => return Ok(()),
+                // Only blocks before the first log that was sent are looked at.
+                Some(_) => {
+                    return Err(self
+                        .node
+                        .client
+                        .fault(
+                            Kind::Broken,
+                            &format!("left out logs of block {} that its receipts have", header.height),
+                        )
+                        .into());
+                }
+                None => {}
             }
         }
         // It may only have been orphaned meanwhile.
@@ -152,7 +164,8 @@ impl Fetcher {
             client.send("eth_getBlockReceipts", &[json!([header.hash])], SINGLE_BLOCK_ANSWER_BYTES).await?;
         let one_by_one;
         let receipts = match client.result::<Vec<WireReceipt<'_>>>(&answer) {
-            Err(fault) if fault.may_be_size() => {
+            // A plan that lacks the method may say so as if the key were wrong.
+            Err(fault) if fault.may_be_size() || fault.kind == Kind::Denied => {
                 one_by_one = self.receipts_one_by_one(header).await?;
                 let parsed = one_by_one.iter().map(|receipt| {
                     receipt.as_ref().map(|receipt| serde_json::from_str(receipt.get())).transpose()
