@@ -195,21 +195,19 @@ async fn g4_a_consumer_ahead_of_the_index_waits() {
     let _running = project.spawn("run");
     store.converge_on(&served.node.chain()).await;
     served.running.take().unwrap().stop().await;
-    assert!(
-        served.project.succeed("rewind main --to 100 --yes").await.stdout.contains("checkpoint is now 100:")
-    );
-    let status = served.project.succeed("status --json").await.json()["indexes"]["main"].take();
-    assert_eq!((&status["scanned_height"], &status["tip_height"]), (&json!(100), &json!(300)));
-    served.node.intercept(|_, _| Some(Reply::Hang));
-    served.running = Some(served.project.spawn("run"));
-    project.health("token", json!({"state": "source_behind"})).await;
-    assert_eq!(store.transfers().await, transfer_rows(&served.node.chain()));
-
-    served.running = None;
     served.project.succeed("reset main --yes").await;
     assert!(!served.project.path("index/segments").exists());
-    served.node.intercept(|_, _| None);
-    served.node.change(|chain| _ = chain.mine(5, &busy()));
+    let whole = served.node.chain();
+    served.node.change(|chain| _ = chain.orphan(200));
+    served.running = Some(served.project.spawn("run"));
+    served.caught_up().await;
+    project.health("token", json!({"state": "source_behind"})).await;
+    assert_eq!(store.transfers().await, transfer_rows(&whole));
+
+    served.running = None;
+    served.node.set_chain(whole.clone().mine(5, &busy()).clone());
+    let status = served.project.succeed("status --json").await.json()["indexes"]["main"].take();
+    assert_eq!((&status["scanned_height"], &status["tip_height"]), (&json!(100), &json!(305)));
     served.running = Some(served.project.spawn("run"));
     store.converge_on(&served.node.chain()).await;
     project.health("token", json!({"rollbacks": 0, "state": "tailing"})).await;
@@ -437,17 +435,25 @@ async fn a_damaged_file_is_named_and_never_served() {
             served.caught_up().await;
         }
         served.running.take().unwrap().stop().await;
-        let path =
-            served.project.path(folder).read_dir().unwrap().map(|entry| entry.unwrap().path()).max().unwrap();
-        let mut bytes = std::fs::read(&path).unwrap();
-        bytes.iter_mut().step_by(1000).for_each(|byte| *byte ^= 1);
-        std::fs::write(&path, bytes).unwrap();
+        // The newest segment, or every run: which of those are in use depends on how far merging has got.
+        let mut paths = Vec::from_iter(
+            served.project.path(folder).read_dir().unwrap().map(|entry| entry.unwrap().path()),
+        );
+        paths.sort();
+        let paths = &paths[if folder == "index/segments" { paths.len() - 1 } else { 0 }..];
+        for path in paths {
+            let mut bytes = std::fs::read(path).unwrap();
+            bytes.iter_mut().step_by(1000).for_each(|byte| *byte ^= 1);
+            std::fs::write(path, bytes).unwrap();
+        }
+        let names = Vec::from_iter(paths.iter().map(|path| path.file_name().unwrap().to_str().unwrap()));
+        let first_height = names[0].split_once('-').map_or(0, |(first, _)| first.parse().unwrap());
 
         served.running = Some(served.project.spawn("run"));
         served.caught_up().await;
-        let (status, body) = served.logs(&format!("address={TOKEN}&limit=1000")).await;
-        let error = body["error"].as_str().unwrap();
-        assert!(status == 500 && error.contains(path.file_name().unwrap().to_str().unwrap()), "{body}");
+        let (status, body) = served.logs(&format!("address={TOKEN}&from_height={first_height}")).await;
+        let error = body["error"].as_str().unwrap_or_default();
+        assert!(status == 500 && names.iter().any(|name| error.contains(name)), "{names:?}: {body}");
         for query in [&format!("from_height={}", served.node.chain().tip_height())[..]]
             .into_iter()
             .chain((folder == "index/segments").then_some("to_height=20"))
