@@ -180,6 +180,14 @@ impl Records {
         }
     }
 
+    /// Begins `block`, unless it is the last one already, and adds those of its records that `is_wanted` picks.
+    pub fn copy_block(&mut self, block: &Block<'_>, is_wanted: impl Fn(Record<'_>) -> bool) {
+        self.continue_block(block);
+        for record in block.records().filter(|record| is_wanted(*record)) {
+            self.push_record(record.index, &[record.bytes]);
+        }
+    }
+
     /// Counts in its tallies, as rejects too, the records that `is_reject` picks. Nothing may be added after.
     pub fn count_rejects(&mut self, is_reject: impl Fn(Record<'_>) -> bool) {
         let counts: Vec<_> = self

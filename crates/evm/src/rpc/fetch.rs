@@ -8,10 +8,10 @@ use super::{
     receipts::BloomTest,
     wire::{Unusable, WireLog, to_records},
 };
-use crate::{Log, LogFilter, Selector};
+use crate::{LogFilter, Selector};
 use alloy_primitives::B256;
 use counterfoil_core::{
-    Batch, BlockHash, Error, Page, Result,
+    Batch, BlockHash, Error, Page, Query, Result,
     records::{Block, Header, Records},
 };
 use parking_lot::Mutex;
@@ -47,6 +47,9 @@ struct Answered {
     proven_height: Option<u64>,
 }
 
+/// Filters for `eth_getLogs`, without their blocks.
+type Queries = Arc<[Map<String, Value>]>;
+
 pub(super) struct Fetcher {
     pub node: Arc<Node>,
     pub filter: LogFilter,
@@ -54,6 +57,8 @@ pub(super) struct Fetcher {
     pub bloom_tests: Vec<BloomTest>,
     /// How many contracts it names.
     pub addresses: usize,
+    /// The queries that cover `filter`, with the limit on addresses that they were made for.
+    pub queries: Mutex<Option<(usize, Queries)>>,
     /// Whether every block is to be proven.
     pub is_deep: bool,
     /// Where the last reader left off, so that the next need not learn it again.
@@ -72,6 +77,7 @@ impl Fetcher {
                 .collect::<BTreeSet<_>>()
                 .len(),
             filter,
+            queries: Mutex::default(),
             is_deep: false,
             window: Mutex::default(),
         }
@@ -83,6 +89,16 @@ impl Fetcher {
         blocks
             .div_ceil(limits.span_blocks)
             .saturating_mul(self.addresses.div_ceil(limits.addresses).max(1) as u64)
+    }
+
+    /// Made afresh only when the endpoint's limit on addresses has changed.
+    fn queries(&self) -> Queries {
+        let addresses_per_call = self.node.limits.lock().addresses;
+        let mut kept = self.queries.lock();
+        kept.take_if(|(made_for, _)| *made_for != addresses_per_call);
+        kept.get_or_insert_with(|| (addresses_per_call, queries(&self.filter, addresses_per_call).into()))
+            .1
+            .clone()
     }
 
     /// How many blocks the next page of history should cover.
@@ -233,11 +249,7 @@ impl Fetcher {
                 return Err(Error::Unanchored);
             }
             headers.push(block.header);
-            records.continue_block(&block);
-            let wanted = block
-                .records()
-                .filter(|record| Log::read(*record).is_some_and(|log| self.filter.matches(&log)));
-            wanted.for_each(|record| records.push_record(record.index, &[record.bytes]));
+            records.copy_block(&block, |record| Query::matches(&self.filter, record));
         }
         let parent_hash = headers.first().and_then(|first| first.parent_hash).unwrap_or_default();
         Ok(Fetched {
@@ -296,7 +308,7 @@ impl Fetcher {
         for header in headers {
             records.push_block(header, &[]);
             if let Some(block) = with_logs.next_if(|block| block.header.id() == header.id()) {
-                block.records().for_each(|record| records.push_record(record.index, &[record.bytes]));
+                records.copy_block(&block, |_| true);
             }
         }
         if with_logs.next().is_some() {
@@ -315,8 +327,7 @@ impl Fetcher {
         let client = &self.node.client;
         let most_bytes = if blocks == 1 { SINGLE_BLOCK_ANSWER_BYTES } else { DIVISIBLE_ANSWER_BYTES };
         let mut answers: Vec<Answer> = Vec::new();
-        let addresses_per_call = self.node.limits.lock().addresses;
-        for query in &queries(&self.filter, addresses_per_call) {
+        for query in self.queries().iter() {
             let scoped = |scope: &Value| {
                 json!([query
                     .clone()

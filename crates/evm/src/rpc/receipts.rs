@@ -84,10 +84,7 @@ impl Fetcher {
             }
         }
         let mut mended = Records::default();
-        for block in blocks.values() {
-            mended.continue_block(block);
-            block.records().for_each(|record| mended.push_record(record.index, &[record.bytes]));
-        }
+        blocks.values().for_each(|block| mended.copy_block(block, |_| true));
         Ok(mended)
     }
 

@@ -294,13 +294,7 @@ impl Selection {
             }
         }
         let mut records = Records::default();
-        for block in all.blocks() {
-            records.continue_block(&block);
-            block
-                .records()
-                .filter(|record| self.filter.matches(*record))
-                .for_each(|record| records.push_record(record.index, &[record.bytes]));
-        }
+        all.blocks().for_each(|block| records.copy_block(&block, |record| self.filter.matches(record)));
         Ok(Page::new(records, named, head))
     }
 }
