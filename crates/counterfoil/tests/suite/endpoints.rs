@@ -227,3 +227,22 @@ async fn a_websocket_over_tls_that_has_no_subscriptions_and_keeps_closing_is_pol
         scene.caught_up().await;
     }
 }
+
+#[tokio::test]
+async fn retry_after_is_obeyed() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(5)).await;
+    let asked_at = Arc::new(Mutex::new(Vec::new()));
+    let (times, listener) = (asked_at.clone(), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    use_endpoints(&scene, &format!("\"http://{}\"", listener.local_addr().unwrap()));
+    let refuse = axum::Router::new().fallback(move || async move {
+        times.lock().unwrap().push(Instant::now());
+        (axum::http::StatusCode::TOO_MANY_REQUESTS, [("retry-after", "2")])
+    });
+    tokio::spawn(axum::serve(listener, refuse).into_future());
+    let _running = scene.project.spawn("run");
+    let [first, second] = counterfoil_testkit::eventually(async || {
+        asked_at.lock().unwrap().first_chunk().copied().ok_or("it has not asked again".into())
+    })
+    .await;
+    assert!((second - first).as_secs() >= 2);
+}

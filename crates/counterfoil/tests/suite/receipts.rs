@@ -159,3 +159,16 @@ async fn a_checkpoint_of_a_later_format_is_refused() {
     }
     assert_eq!(scene.store.transfers().await, scene.expected());
 }
+
+async fn report_16_long_names_that_share_their_start_are_refused_before_any_table_is_made(kind: Kind) {
+    let (scene, start) = (Scene::new(kind, busy_chain(5)).await, "a".repeat(79));
+    scene.project.edit("tables.transfers]", &format!("tables.{start}x]"));
+    scene.project.run("run --once").await.expect(2, &["63"]);
+    scene.project.edit(&format!("tables.{start}x]"), "tables.transfers]");
+    scene
+        .project
+        .edit("indexed from, address indexed to", &format!("indexed {start}x, address indexed {start}y"));
+    scene.project.run("run --once").await.expect(2, &["63"]);
+    assert!(scene.store.try_query("SELECT 1 FROM _counterfoil_checkpoints").await.is_err());
+}
+on_sinks!(report_16_long_names_that_share_their_start_are_refused_before_any_table_is_made: sql);

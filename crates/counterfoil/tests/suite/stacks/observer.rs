@@ -166,6 +166,20 @@ async fn a_body_that_is_not_a_block_gets_a_400_that_names_the_field_and_changes_
 }
 
 #[tokio::test]
+async fn a_body_past_the_limit_is_refused_before_it_is_read() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let (station, _running) = Station::holding(&extended(&mut seeded(), &[], &[1])).await;
+    let (mut socket, mut status) =
+        (tokio::net::TcpStream::connect(("127.0.0.1", station.observer_port)).await.unwrap(), [0; 12]);
+    socket
+        .write_all(b"POST /new_block HTTP/1.1\r\nHost: localhost\r\nContent-Length: 600000000\r\n\r\n")
+        .await
+        .unwrap();
+    socket.read_exact(&mut status).await.unwrap();
+    assert_eq!(&status, b"HTTP/1.1 413");
+}
+
+#[tokio::test]
 async fn a_transaction_that_does_not_decode_is_kept_raw_and_counted() {
     let mut chain = extended(&mut seeded(), &[], &[2]);
     chain[0].txs[1].raw[5] = 0x77;
