@@ -99,11 +99,12 @@ pub async fn layouts() {
     );
     for (layout, frame_bytes) in [("Small frames, 32 KiB", 32 << 10), ("Large frames, 1 MiB", 1 << 20)] {
         let (folder, catalog) = (tempfile::tempdir().expect("a folder"), LogCatalog::new([]));
-        let index = Index::with_tuning(
+        let index = Index::with_options(
             "main",
             folder.path(),
             catalog.clone(),
             Tuning { frame_bytes, ..Tuning::default() },
+            None,
         );
         index
             .pipeline(Rpc::new(node.url()).expect("a URL").logs(catalog.filter()))

@@ -45,6 +45,7 @@ impl Backoff {
 /// A call to the sink that takes this long shows in health.
 const SLOW_CALL: Duration = Duration::from_secs(10);
 const FIRST_TIME_LIMIT: Duration = Duration::from_secs(120);
+const LONG_TIME_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
 /// The time limit on calls to a sink. It doubles each time it is hit, so that a dead connection is given
 /// up, and work that is merely slow gets through in the end.
@@ -56,6 +57,14 @@ pub(crate) struct Deadline {
 impl Deadline {
     pub(crate) fn new(health: Health) -> Self {
         Self { limit: FIRST_TIME_LIMIT, health }
+    }
+
+    /// The same for work that grows with the stored rows, such as building an index.
+    pub(crate) async fn watch_long<T>(
+        &self,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        Self { limit: LONG_TIME_LIMIT, health: self.health.clone() }.watch(call).await
     }
 
     pub(crate) async fn watch<T>(

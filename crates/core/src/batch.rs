@@ -13,6 +13,11 @@ pub trait Batch: Default + Send + Sync + 'static {
 
     /// Adds the events of later blocks.
     fn append(&mut self, later: Self);
+
+    /// The time of its newest block, in seconds since 1970, if it keeps that.
+    fn newest_time(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// A count of events, and the place of the last.

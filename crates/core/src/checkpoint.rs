@@ -1,8 +1,8 @@
 //! What a sink stores beside its rows.
 
-use crate::{Cursor, Error, Network, Position, Result, Trail};
+use crate::{Cursor, Error, Network, Position, Question, Result, Trail, table::Coverage};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 /// The version of the stored checkpoint, and of the tables that it describes.
 const FORMAT: u32 = 1;
@@ -24,22 +24,50 @@ pub struct Checkpoint {
     pub question: Question,
     /// How far the answer goes.
     pub trail: Trail,
+    /// What the answer lacks since the question grew, by ascending height.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub backfills: Vec<Backfill>,
+    /// Where the cursor stood when the question last grew. Rows below it that come later are history.
+    #[serde(default)]
+    pub grown_at_height: u64,
+}
+
+/// A stretch of which the sink holds less than is now asked. It lasts until the next, or for good.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backfill {
+    /// Where it begins.
+    pub next_height: u64,
+    /// What the sink holds of it.
+    pub held: Coverage,
 }
 
 impl Checkpoint {
     /// The checkpoint of a pipeline that has stored nothing yet.
     pub fn first(pipeline: &str, network: Network, question: Question) -> Self {
         let trail = Cursor::starting_at(question.start_height).into();
-        Self { format: FORMAT, pipeline: pipeline.to_owned(), sequence: 0, network, question, trail }
+        let (pipeline, backfills) = (pipeline.to_owned(), Vec::new());
+        Self {
+            format: FORMAT,
+            pipeline,
+            sequence: 0,
+            network,
+            question,
+            trail,
+            backfills,
+            grown_at_height: 0,
+        }
     }
 
     /// The checkpoint to store after this one, for a consumer that has got as far as `trail`.
     pub fn next(&self, trail: &Trail) -> Self {
-        self.next_whole(&trail.durable())
+        // A backfill may have stored rows anywhere below the cursor, so that must not fall back.
+        if self.backfills.is_empty() { self.next_whole(&trail.durable()) } else { self.next_whole(trail) }
     }
 
     /// The same for a sink that keeps quiet blocks too, whose cursor is then the trail's own.
     pub fn next_whole(&self, trail: &Trail) -> Self {
+        let (end_height, mut backfills) = (trail.cursor().next_height, self.backfills.clone());
+        backfills.iter_mut().for_each(|backfill| backfill.next_height = backfill.next_height.min(end_height));
         Self {
             format: FORMAT,
             pipeline: self.pipeline.clone(),
@@ -47,12 +75,60 @@ impl Checkpoint {
             network: self.network.clone(),
             question: self.question.clone(),
             trail: trail.clone(),
+            backfills,
+            grown_at_height: self.grown_at_height.min(end_height),
         }
+    }
+
+    /// The checkpoint to store after this one, to ask `question` from now on. It must only add to the stored one.
+    pub fn grown(&self, question: Question) -> Self {
+        let mut trail = self.trail.clone();
+        trail.lower_start(question.start_height);
+        let mut next = Self { question, ..self.next_whole(&trail) };
+        if let Some(owed) = next.question.coverage.owed_heights(&self.question.coverage) {
+            let next_height = owed.start.min(trail.cursor().next_height);
+            // An unfinished backfill that lies no further on reads for the new question as well.
+            if next.backfills.first().is_none_or(|unfinished| next_height < unfinished.next_height) {
+                next.backfills.insert(0, Backfill { next_height, held: self.question.coverage.clone() });
+            }
+            next.grown_at_height = trail.cursor().next_height;
+        }
+        next
+    }
+
+    /// The heights at which rows may still be owed, if a backfill is under way.
+    pub fn owed_heights(&self) -> Option<Range<u64>> {
+        let (first, least) = (self.backfills.first()?.next_height, &self.backfills.last()?.held);
+        Some(first..self.question.coverage.owed_heights(least).map_or(first, |owed| owed.end.max(first)))
+    }
+
+    /// The height up to which every table is whole.
+    pub fn whole_height(&self) -> Option<u64> {
+        self.owed_heights().map_or(self.cursor().next_height, |owed| owed.start).checked_sub(1)
+    }
+
+    /// Whether `table` may lack rows below the cursor.
+    pub fn owes(&self, table: &str) -> bool {
+        let derived = self.question.derived.iter().filter(|derived| derived.name() == table);
+        let mut sources = derived.flat_map(|derived| derived.sources()).chain([table]);
+        self.backfills
+            .last()
+            .is_some_and(|least| sources.any(|table| self.question.coverage.exceeds(&least.held, table)))
+    }
+
+    /// This checkpoint, with nothing owed below `height`.
+    pub(crate) fn filled_to(mut self, height: u64) -> Self {
+        let end_height = self.owed_heights().map_or(0, |owed| owed.end).min(self.cursor().next_height);
+        let passed = self.backfills.partition_point(|backfill| backfill.next_height <= height);
+        self.backfills
+            .drain(..if height >= end_height { self.backfills.len() } else { passed.saturating_sub(1) });
+        self.backfills.first_mut().into_iter().for_each(|backfill| backfill.next_height = height);
+        self
     }
 
     /// The checkpoint to store after this one, to go back to the very start.
     pub fn emptied(&self) -> Self {
-        self.next(&Cursor::starting_at(self.question.start_height).into())
+        Self { backfills: Vec::new(), ..self.next(&Cursor::starting_at(self.question.start_height).into()) }
     }
 
     /// The last event stored.
@@ -87,60 +163,5 @@ impl Checkpoint {
             )));
         }
         serde_json::from_str(json).map_err(damaged)
-    }
-}
-
-/// What a pipeline asks of its chain. Rows that answer one question are never passed off as the answer
-/// to another.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Question {
-    /// The first height, inclusive.
-    pub start_height: u64,
-    /// What is selected, by name.
-    pub selections: BTreeMap<String, String>,
-    /// The tables that the pipeline owns.
-    pub tables: Vec<OwnedTable>,
-}
-
-/// A table that only its pipeline may write.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct OwnedTable {
-    /// Its name in the sink.
-    pub name: String,
-    /// For a table of events, the columns that hold each row's height and index. `None` for a table
-    /// that a handler keeps.
-    pub position_columns: Option<[String; 2]>,
-}
-
-impl Question {
-    /// How `asked` differs from this, the stored question, for each selection or table that does.
-    pub fn changes(&self, asked: &Self) -> BTreeMap<String, String> {
-        let names: BTreeSet<_> = self.names().chain(asked.names()).collect();
-        let change = |name: &String| match (self.selection(name), asked.selection(name)) {
-            (None, _) => Some("is new".to_owned()),
-            (_, None) => Some("is stored but no longer asked for".to_owned()),
-            (Some(before), Some(now)) if before != now => Some(format!("changed from {before} to {now}")),
-            _ if self.start_height != asked.start_height => {
-                Some(format!("changed its start_height from {} to {}", self.start_height, asked.start_height))
-            }
-            _ => None,
-        };
-        names.into_iter().filter_map(|name| Some((name.clone(), change(name)?))).collect()
-    }
-
-    /// Fails unless `asked` is this same question.
-    pub fn expect(&self, asked: &Self) -> Result<()> {
-        let changes: Vec<_> =
-            self.changes(asked).iter().map(|(name, change)| format!("`{name}` {change}")).collect();
-        if changes.is_empty() { Ok(()) } else { Err(Error::NeedsReset(changes.join("; "))) }
-    }
-
-    fn names(&self) -> impl Iterator<Item = &String> {
-        self.selections.keys().chain(self.tables.iter().map(|table| &table.name))
-    }
-
-    fn selection(&self, name: &str) -> Option<&str> {
-        let declared = || self.tables.iter().any(|table| table.name == name).then_some("a declared table");
-        self.selections.get(name).map(String::as_str).or_else(declared)
     }
 }

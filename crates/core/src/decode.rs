@@ -16,18 +16,6 @@ pub trait Decode<Raw>: Send + Sync + 'static {
     fn decode(&self, raw: Raw) -> Self::Batch;
 }
 
-impl<Raw: 'static, B: Batch> Decode<Raw> for Box<dyn Decode<Raw, Batch = B>> {
-    type Batch = B;
-
-    fn selections(&self) -> BTreeMap<String, String> {
-        (**self).selections()
-    }
-
-    fn decode(&self, raw: Raw) -> B {
-        (**self).decode(raw)
-    }
-}
-
 /// A source whose pages pass through a decoder.
 pub struct Decoded<S, D> {
     source: S,
@@ -59,6 +47,10 @@ impl<S: Source, D: Decode<S::Batch>> Source for Decoded<S, D> {
 
     async fn first_height(&self) -> Result<u64> {
         self.source.first_height().await
+    }
+
+    async fn height_at(&self, seconds: u64) -> Result<u64> {
+        self.source.height_at(seconds).await
     }
 
     fn concern(&self) -> Option<String> {

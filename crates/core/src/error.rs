@@ -37,6 +37,17 @@ pub enum Error {
     /// Stop: what is stored answers another question, and only starting over can change that.
     #[error("{0}")]
     NeedsReset(String),
+    /// Stop: some tables hold rows that are no longer asked for, and only dropping those can change that.
+    #[error("{reason}")]
+    NeedsDrop {
+        /// What has changed.
+        reason: String,
+        /// The tables.
+        tables: Vec<String>,
+    },
+    /// Stop, or stand by: another process has the writer's place.
+    #[error("{0}")]
+    Occupied(String),
     /// Stop: finalized data has left the chain, and only a person may undo it.
     #[error("the source no longer has block {orphaned_height}, which it had called final")]
     ForkBelowFinality {
@@ -58,7 +69,7 @@ impl Error {
 
     /// The writer's place is taken.
     pub fn second_writer(pipeline: &str) -> Self {
-        Self::Refused(format!(
+        Self::Occupied(format!(
             "another process is already writing `{pipeline}`, and there can be only one writer. Stop that \
              process first"
         ))
@@ -116,6 +127,12 @@ impl fmt::Display for Failure {
                 f,
                 "{error}. Nothing was changed. Put it back as it was, or drop the rows and start over with \
                  `counterfoil reset {pipeline}{locator}`"
+            ),
+            Error::NeedsDrop { tables, .. } => write!(
+                f,
+                "{error}. Nothing was changed. Put it back as it was, or drop those rows with `counterfoil \
+                 reset {pipeline} --table {}{locator}`",
+                tables.join(",")
             ),
             _ => error.fmt(f),
         }

@@ -1,11 +1,21 @@
-//! What a pipeline says about itself.
+//! Keeping track of how a pipeline is doing.
 
-use crate::{Cursor, Error, Head, Tally, Trail};
+use crate::{
+    Checkpoint, Cursor, Error, ForkReport, Head, HookReport, News, Report, State, TableReport, Tally, Trail,
+};
 use parking_lot::Mutex;
-use serde::Serialize;
-use std::{sync::Arc, time::Duration};
-use tokio::time::Instant;
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::{sync::broadcast, time::Instant};
 
+const MOST_FORKS_KEPT: usize = 10;
+/// A listener that falls further behind than this is told so.
+const MOST_NEWS_KEPT: usize = 256;
+/// Rates are taken over about this long.
+const RATE_WINDOW: Duration = Duration::from_secs(10);
 /// By default, a tip that stands still this long is stalled, and a pipeline with no page this long is
 /// not `ok`.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
@@ -14,72 +24,12 @@ const HEAD_AGE: Duration = Duration::from_secs(2);
 /// A pipeline that was caught up this recently is still tailing, so that a fast chain cannot make it flap.
 const TAILING_GRACE: Duration = Duration::from_secs(10);
 
-/// What a pipeline is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    /// It has had no page yet.
-    Starting,
-    /// It is catching up.
-    Backfilling,
-    /// It is caught up, and following the chain.
-    Tailing,
-    /// The source lacks blocks that were already read.
-    SourceBehind,
-    /// The source answers, but its tip has stopped moving.
-    SourceStalled,
-    /// The provider asked us to slow down.
-    RateLimited,
-    /// The source or the sink is failing, and is being retried.
-    Retrying,
-    /// It finished or failed.
-    Stopped,
-}
-
-/// A pipeline's health at one moment.
-#[derive(Clone, Debug, Serialize)]
-pub struct Report {
-    /// Whether a page was handled recently. Lag and event age play no part.
-    pub ok: bool,
-    /// The last event stored, as `HEIGHT:INDEX`.
-    pub checkpoint: Option<String>,
-    /// The height of that event. On a quiet feed it stays put.
-    pub last_delivered_height: Option<u64>,
-    /// The height up to which every matching event is proven stored.
-    pub scanned_height: Option<u64>,
-    /// The source's newest block.
-    pub tip_height: Option<u64>,
-    /// The backlog: `tip_height - scanned_height`.
-    pub blocks_behind: Option<u64>,
-    /// The newest block that the source has called final.
-    pub finalized_height: Option<u64>,
-    /// Seconds since the last page.
-    pub idle_s: u64,
-    /// Seconds since the start.
-    pub uptime_s: u64,
-    /// Events stored.
-    pub events: u64,
-    /// Events kept raw because they would not decode.
-    pub rejects: u64,
-    /// Forks that undid stored events, since the start.
-    pub rollbacks: u64,
-    /// What the pipeline is doing.
-    pub state: State,
-    /// Why, when it is waiting or has stopped.
-    pub reason: Option<String>,
-    /// The height that it is working towards.
-    #[serde(skip)]
-    pub goal_height: Option<u64>,
-    /// Whether it is tailing, or has finished its work.
-    #[serde(skip)]
-    pub ready: bool,
-}
-
 /// A shared handle on one pipeline's health. It also writes the log line for each change of state.
 #[derive(Clone)]
 pub struct Health {
     name: Arc<str>,
     facts: Arc<Mutex<Facts>>,
+    news: broadcast::Sender<News>,
 }
 
 struct Facts {
@@ -99,6 +49,19 @@ struct Facts {
     state: State,
     reason: Option<String>,
     failed: bool,
+    forks: VecDeque<ForkReport>,
+    /// Each table, and whether it lacks rows below the cursor.
+    tables: BTreeMap<String, bool>,
+    /// The first height at which any does, and the health of the reading that mends it.
+    owed_height: Option<u64>,
+    growth: Option<Health>,
+    /// Whether this is the health of such a reading, whose catching up is no news.
+    is_growth: bool,
+    /// Set while this process is the writer.
+    is_writer: bool,
+    hooks: BTreeMap<String, HookReport>,
+    /// The events and the proven height at moments about a second apart.
+    samples: VecDeque<(Instant, u64, u64)>,
 }
 
 impl Health {
@@ -121,8 +84,20 @@ impl Health {
             state: State::Starting,
             reason: None,
             failed: false,
+            forks: VecDeque::new(),
+            tables: BTreeMap::new(),
+            owed_height: None,
+            growth: None,
+            is_growth: false,
+            is_writer: false,
+            hooks: BTreeMap::new(),
+            samples: VecDeque::new(),
         };
-        Self { name: name.into(), facts: Arc::new(Mutex::new(facts)) }
+        Self {
+            name: name.into(),
+            facts: Arc::new(Mutex::new(facts)),
+            news: broadcast::Sender::new(MOST_NEWS_KEPT),
+        }
     }
 
     /// The pipeline's name.
@@ -136,45 +111,154 @@ impl Health {
         let idle = facts.page_at.elapsed();
         let finished = facts.state == State::Stopped && !facts.failed;
         let ok = finished || (!facts.failed && idle <= facts.patience);
+        let scanned_height = facts.proven_height();
+        let (mut state, mut reason) = (facts.state, facts.reason.clone());
+        if facts.owed_height.is_some() && matches!(state, State::Tailing | State::Backfilling) {
+            let trouble = facts.growth.as_ref().map(Self::report).filter(|growth| growth.reason.is_some());
+            (state, reason) =
+                trouble.map_or((State::Backfilling, None), |growth| (growth.state, growth.reason));
+        }
+        let of_hooks = || {
+            facts
+                .hooks
+                .iter()
+                .find_map(|(queue, hook)| Some(format!("webhooks of `{queue}`: {}", hook.reason.as_ref()?)))
+        };
+        let reason = reason.or_else(of_hooks);
+        let table = |(name, is_owed): (&String, &bool)| match is_owed {
+            true => (name.clone(), TableReport { state, scanned_height }),
+            false => (name.clone(), TableReport { state: facts.state, scanned_height: facts.scanned_height }),
+        };
+        let (events_per_s, blocks_per_s) = facts.rates();
+        let blocks_left = facts.goal_height.unwrap_or(0).saturating_sub(scanned_height.unwrap_or(0));
         Report {
             ok,
             checkpoint: facts.stored.last.map(|receipt| receipt.to_string()),
             last_delivered_height: facts.stored.last.map(|receipt| receipt.height),
-            scanned_height: facts.scanned_height,
+            scanned_height,
             tip_height: facts.tip_height,
-            blocks_behind: facts.tip_height.map(|tip| tip.saturating_sub(facts.scanned_height.unwrap_or(0))),
+            blocks_behind: facts.tip_height.map(|tip| tip.saturating_sub(scanned_height.unwrap_or(0))),
             finalized_height: facts.finalized_height,
             idle_s: idle.as_secs(),
             uptime_s: facts.started_at.elapsed().as_secs(),
             events: facts.stored.events,
             rejects: facts.stored.rejects,
             rollbacks: facts.rollbacks,
-            state: facts.state,
-            reason: facts.reason.clone(),
+            state,
+            reason,
+            events_per_s: events_per_s as u64,
+            time_left_s: (state == State::Backfilling && blocks_per_s > 0.0)
+                .then(|| (blocks_left as f64 / blocks_per_s) as u64),
+            forks: facts.forks.iter().cloned().collect(),
+            tables: facts.tables.iter().map(table).collect(),
+            hooks: facts.hooks.clone(),
             goal_height: facts.goal_height,
-            ready: finished || (ok && facts.state == State::Tailing),
+            ready: finished || (ok && state == State::Tailing),
         }
+    }
+
+    /// Tells of each commit that stores events, and of each rollback, from now on.
+    pub fn news(&self) -> broadcast::Receiver<News> {
+        self.news.subscribe()
+    }
+
+    /// Whether this process has become the pipeline's writer, and has not failed since.
+    pub fn is_writer(&self) -> bool {
+        self.facts.lock().is_writer
+    }
+
+    /// Changes what is said of the receiver of webhooks called `name`.
+    pub fn update_hook(&self, name: &str, update: impl FnOnce(&mut HookReport)) {
+        update(self.facts.lock().hooks.entry(name.to_owned()).or_default());
     }
 
     pub(crate) fn set_patience(&self, patience: Duration) {
         self.facts.lock().patience = patience;
     }
 
-    /// The consumer holds everything up to the end of `trail`.
-    pub(crate) fn stored(&self, trail: &Trail) {
+    /// The health of a backfill that runs beside this pipeline.
+    pub(crate) fn of_growth(&self) -> Self {
+        let growth = Self::new(&self.name);
+        growth.facts.lock().is_growth = true;
+        self.facts.lock().growth.insert(growth).clone()
+    }
+
+    /// The consumer holds everything up to the end of `trail`, but for what a backfill owes.
+    pub(crate) fn verified(&self, trail: &Trail) {
         let mut facts = self.facts.lock();
         if facts.scanned_height != trail.cursor().height() {
             facts.news_at = Instant::now();
         }
         (facts.stored, facts.scanned_height) = (trail.tally(), trail.cursor().height());
+        facts.samples.pop_front_if(|(at, ..)| at.elapsed() > RATE_WINDOW);
+        if facts.samples.back().is_none_or(|(at, ..)| at.elapsed().as_secs() > 0) {
+            let sample = (Instant::now(), facts.stored.events, facts.proven_height().unwrap_or(0));
+            facts.samples.push_back(sample);
+        }
     }
 
-    pub(crate) fn rolled_back(&self, to: Cursor, events: u64) {
-        self.facts.lock().rollbacks += 1;
+    /// The sink was found to hold `stored`.
+    pub(crate) fn stored(&self, stored: &Checkpoint) {
+        self.facts.lock().see_tables(stored);
+        self.verified(&stored.trail);
+    }
+
+    /// This process is the writer, and goes on from `stored`.
+    pub(crate) fn opened(&self, stored: &Checkpoint) {
+        self.stored(stored);
+        let mut facts = self.facts.lock();
+        let owed = Vec::from_iter(
+            facts.tables.iter().filter(|(_, is_owed)| **is_owed).map(|(name, _)| name.as_str()),
+        );
+        if let Some(height) = facts.owed_height.filter(|_| !facts.is_writer) {
+            tracing::info!("{}: backfilling {} from block {height}", self.name, owed.join(", "));
+        }
+        facts.is_writer = true;
+        facts.samples.clear();
+    }
+
+    pub(crate) fn committed(&self, before: &Checkpoint, now: &Checkpoint) {
+        if !before.backfills.is_empty() {
+            self.stored(now);
+            now.backfills.is_empty().then(|| tracing::info!("{}: the backfill is done", self.name));
+        }
+        if before.trail.tally() != now.trail.tally() {
+            self.tell(now, None);
+        }
+    }
+
+    pub(crate) fn rolled_back(&self, before: &Checkpoint, now: &Checkpoint, to: Cursor) {
+        let events = before.trail.tally().events.saturating_sub(now.trail.tally().events);
+        let mut facts = self.facts.lock();
+        facts.see_tables(now);
+        facts.rollbacks += 1;
+        self.tell(now, Some(to.next_height));
         // An index undoes quiet blocks too, which is no news.
         if events > 0 {
             tracing::info!("{}: fork at block {}: undid {events} events", self.name, to.next_height);
+            let fork = ForkReport {
+                height: to.next_height,
+                events,
+                at_uptime_s: facts.started_at.elapsed().as_secs(),
+            };
+            facts.forks.push_back(fork);
+            (facts.forks.len() > MOST_FORKS_KEPT).then(|| facts.forks.pop_front());
         }
+    }
+
+    fn tell(&self, now: &Checkpoint, undone_from_height: Option<u64>) {
+        let (checkpoint, events) =
+            (now.receipt().map(|receipt| receipt.to_string()), now.trail.tally().events);
+        // It is no fault if no one is listening.
+        let _ = self.news.send(News { undone_from_height, checkpoint, events, sequence: now.sequence });
+    }
+
+    pub(crate) fn standing_by(&self) {
+        let (mut facts, reason) = (self.facts.lock(), "standing by, because another process is the writer");
+        if facts.reason.as_deref() != Some(reason) {
+            tracing::info!("{}: {reason}", self.name);
+        }
+        (facts.state, facts.reason, facts.is_writer) = (State::Starting, Some(reason.into()), false);
     }
 
     pub(crate) fn wants_head(&self) -> bool {
@@ -230,6 +314,7 @@ impl Health {
     pub(crate) fn stopped(&self, reason: String, failed: bool) {
         let mut facts = self.facts.lock();
         (facts.state, facts.reason, facts.failed) = (State::Stopped, Some(reason), failed);
+        facts.is_writer &= !failed;
     }
 
     /// Logs only a change of state, so that neither a long outage nor a quiet feed fills the log.
@@ -238,7 +323,7 @@ impl Health {
         match &reason {
             _ if state == facts.state => {}
             Some(reason) => tracing::warn!("{name}: {reason}"),
-            None if state == State::Tailing => {
+            None if state == State::Tailing && !facts.is_growth => {
                 let (height, events) = (facts.scanned_height.unwrap_or(0), facts.stored.events);
                 tracing::info!("{name}: caught up at block {height} with {events} events stored");
             }
@@ -250,6 +335,27 @@ impl Health {
 }
 
 impl Facts {
+    /// The height up to which every table is whole.
+    fn proven_height(&self) -> Option<u64> {
+        self.owed_height.map_or(self.scanned_height, |height| height.checked_sub(1))
+    }
+
+    /// Events and blocks in a second.
+    fn rates(&self) -> (f64, f64) {
+        let Some((at, events, height)) = self.samples.front() else { return (0.0, 0.0) };
+        let per_s = |count: u64| count as f64 / at.elapsed().as_secs_f64().max(0.2);
+        (
+            per_s(self.stored.events.saturating_sub(*events)),
+            per_s(self.proven_height().unwrap_or(0).saturating_sub(*height)),
+        )
+    }
+
+    fn see_tables(&mut self, stored: &Checkpoint) {
+        self.tables =
+            stored.question.table_names().map(|name| (name.to_owned(), stored.owes(name))).collect();
+        self.owed_height = stored.owed_heights().map(|owed| owed.start);
+    }
+
     fn see(&mut self, head: Head) {
         self.head_at = Instant::now();
         if self.tip_height.replace(head.tip_height) != Some(head.tip_height) {

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, task::JoinError};
 
 /// How long a new writer waits for one that was just killed to let go.
 pub const HANDOVER: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ pub fn lock_writer(path: &Path, pipeline: &str) -> Result<File> {
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) if asked_at.elapsed() > HANDOVER => {
+            Err(TryLockError::WouldBlock) if asked_at.elapsed() > HANDOVER || is_simulated() => {
                 return Err(Error::second_writer(pipeline));
             }
             Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
@@ -63,7 +63,30 @@ impl<T: Send + 'static> Worker<T> {
         work: impl FnOnce(&mut T) -> Result<R> + Send + 'static,
     ) -> Result<R> {
         let mut state = self.0.clone().lock_owned().await;
-        let outcome = tokio::task::spawn_blocking(move || work(&mut state)).await;
-        outcome.unwrap_or_else(|error| Err(Error::Handler(error.into())))
+        blocking(move || work(&mut state)).await.unwrap_or_else(|error| Err(Error::Handler(error.into())))
     }
+}
+
+/// Runs `work` off the runtime's threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, JoinError> {
+    if is_simulated() {
+        // Others get their turn, as they would while a thread worked.
+        tokio::task::yield_now().await;
+        return Ok(work());
+    }
+    tokio::task::spawn_blocking(work).await
+}
+
+#[cfg(feature = "simulation")]
+thread_local! {
+    /// Set by a simulation, which must decide the order of everything, and so allows no other thread.
+    pub static IS_SIMULATED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Whether this thread is a simulation's.
+pub fn is_simulated() -> bool {
+    #[cfg(feature = "simulation")]
+    return IS_SIMULATED.get();
+    #[cfg(not(feature = "simulation"))]
+    false
 }

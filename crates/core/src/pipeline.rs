@@ -1,27 +1,26 @@
-//! The one loop: read after the receipt, commit, and roll back on a fork.
+//! A pipeline: a source, a sink, and how the one is copied into the other.
 
 use crate::{
-    Checkpoint, Error, Failure, Health, Question, Result, Shutdown, Sink, Source, Step, Stream,
-    StreamOptions, Trail,
+    Checkpoint, Error, Failure, Health, Inquiry, Question, Result, Shutdown, Sink, Source, Start,
+    StreamOptions,
     backoff::{Backoff, Deadline},
     stream::watch_head,
 };
 use futures::FutureExt;
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-/// A source that walks gets a scan mark when a restart would otherwise re-walk more blocks than this.
-const MOST_BLOCKS_REWALKED: u64 = 10_000;
-
 /// Copies one source into one sink, exactly once, through crashes and forks.
 pub struct Pipeline<S, K> {
-    source: Arc<S>,
-    sink: K,
-    start_height: Option<u64>,
-    options: StreamOptions,
-    health: Health,
-    backoff: Backoff,
-    deadline: Deadline,
-    keeps_quiet_blocks: bool,
+    pub(crate) source: Arc<S>,
+    pub(crate) sink: K,
+    pub(crate) inquiry: Option<Arc<dyn Inquiry<K>>>,
+    pub(crate) options: StreamOptions,
+    pub(crate) health: Health,
+    pub(crate) backoff: Backoff,
+    pub(crate) deadline: Deadline,
+    pub(crate) keeps_quiet_blocks: bool,
+    start: Start,
+    stands_by: bool,
     announced: bool,
     locator: String,
 }
@@ -38,17 +37,18 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
                     && profile.tables.iter().all(|table| table.position_columns.is_some())),
             ..StreamOptions::default()
         };
-        let (source, health) = (Arc::new(source), Health::new(name));
-        let (backoff, deadline) = (Backoff::default(), Deadline::new(health.clone()));
+        let health = Health::new(name);
         Self {
-            source,
+            source: Arc::new(source),
             sink,
-            start_height: Some(0),
+            inquiry: None,
             options,
+            deadline: Deadline::new(health.clone()),
             health,
-            backoff,
-            deadline,
+            backoff: Backoff::default(),
             keeps_quiet_blocks: profile.keeps_quiet_blocks,
+            start: Start::Height(0),
+            stands_by: false,
             announced: false,
             locator: profile.locator,
         }
@@ -56,13 +56,17 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
 
     /// The first height to copy, inclusive.
     pub fn start_height(self, height: u64) -> Self {
-        self.start_height_or_first(Some(height))
+        self.start(Start::Height(height))
     }
 
-    /// The same, but with `None` it is the first that the source holds when the pipeline first runs.
-    pub fn start_height_or_first(mut self, height: Option<u64>) -> Self {
-        self.start_height = height;
-        self
+    /// Where to begin.
+    pub fn start(self, start: Start) -> Self {
+        Self { start, ..self }
+    }
+
+    /// Has `inquiry` say what is asked and read. The source then answers only for the chain's head and identity.
+    pub fn inquiry(self, inquiry: impl Inquiry<K>) -> Self {
+        Self { inquiry: Some(Arc::new(inquiry)), ..self }
     }
 
     /// The last height to copy, inclusive. The pipeline ends once that block is stored and final.
@@ -83,6 +87,11 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         self
     }
 
+    /// Whether to wait for the writer's place while another process has it, rather than fail.
+    pub fn standby(self, stands_by: bool) -> Self {
+        Self { stands_by, ..self }
+    }
+
     /// How long the tip may stand still before the source counts as stalled, and how long without a
     /// page before health is not `ok`. The default is a minute.
     pub fn stall_after(self, patience: Duration) -> Self {
@@ -92,9 +101,8 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
 
     /// What `counterfoil rewind` and `reset` need after the pipeline's name, for messages that name them.
     /// The default names the sink.
-    pub fn locator(mut self, arguments: String) -> Self {
-        self.locator = arguments;
-        self
+    pub fn locator(self, arguments: String) -> Self {
+        Self { locator: arguments, ..self }
     }
 
     /// Whether it ends on first catching up.
@@ -107,21 +115,21 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         self.health.clone()
     }
 
-    /// What the pipeline asks of its chain, given what is `stored`.
-    pub fn question(&self, stored: Option<&Checkpoint>) -> Question {
-        let start_height =
-            self.start_height.or(stored.map(|stored| stored.question.start_height)).unwrap_or(0);
-        Question { start_height, selections: self.source.selections(), tables: self.sink.profile().tables }
-    }
-
     /// Runs until the work is done, `shutdown` is cancelled, or something needs a person. Outages of
     /// the source or the sink are waited out. A commit in hand is always finished.
     pub async fn run(mut self, shutdown: Shutdown) -> Result<(), Failure> {
         let _head_watch = watch_head(self.source.clone(), self.health());
         let error = loop {
             let outcome = AssertUnwindSafe(self.converge(&shutdown)).catch_unwind().await;
-            let Err(error) = outcome.unwrap_or_else(|_| Err(Error::Handler("it panicked".into()))) else {
-                break None;
+            let error = match outcome.unwrap_or_else(|_| Err(Error::Handler("it panicked".into()))) {
+                Ok(()) => break None,
+                // The sink has done the waiting.
+                Err(Error::Occupied(_)) if self.stands_by => {
+                    self.health.standing_by();
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                    continue;
+                }
+                Err(error) => error,
             };
             match shutdown.run_until_cancelled(self.backoff.wait(error, &self.health)).await {
                 Some(Ok(())) => {}
@@ -146,88 +154,59 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
     async fn converge(&mut self, shutdown: &Shutdown) -> Result<()> {
         let Some(opened) = shutdown.run_until_cancelled(self.open()).await else { return Ok(()) };
         let mut stored = opened?;
-        self.source.release(stored.trail.floor()).await?;
-        let (trail, network) = (stored.trail.clone(), Some(stored.network.clone()));
-        let mut stream = Stream::resume(self.source.clone(), trail, self.options, self.health(), network);
-
-        while let Some(step) = shutdown.run_until_cancelled(stream.next()).await.transpose()?.flatten() {
-            match step {
-                Step::Page(page) => {
-                    if self.needs_commit(&stored, stream.trail()) {
-                        stored = self.successor(&stored, &stream);
-                        self.deadline.watch(self.sink.commit(page.batch, &stored)).await?;
-                        self.source.release(stored.trail.floor()).await?;
-                        self.backoff.reset();
-                    }
-                    self.sink.observe(Some(page.head)).await;
-                }
-                // A fork entirely above the receipt needs no write.
-                Step::Fork(cursor) if cursor.next_height >= stored.cursor().next_height => {}
-                Step::Fork(cursor) => {
-                    let undone = stored.trail.tally().events - stream.trail().tally().events;
-                    stored = self.successor(&stored, &stream);
-                    self.deadline.watch(self.sink.rollback(&stored)).await?;
-                    self.backoff.reset();
-                    self.health.rolled_back(cursor, undone);
-                }
-            }
-        }
-
-        let parting = self.successor(&stored, &stream);
-        if self.source.walks() && parting.trail != stored.trail {
-            self.deadline.watch(self.sink.commit(S::Batch::default(), &parting)).await?;
-        }
+        while self.follow(&mut stored, shutdown).await?.is_continue() {}
         Ok(())
     }
 
-    /// Whether a consumer that has got as far as `trail` has anything to write. On a quiet feed it has not.
-    fn needs_commit(&self, stored: &Checkpoint, trail: &Trail) -> bool {
-        let rewalked_blocks = trail.floor().next_height.saturating_sub(stored.cursor().next_height);
-        trail.receipt() != stored.receipt()
-            || (self.keeps_quiet_blocks && *trail != stored.trail)
-            || (self.source.walks() && rewalked_blocks > MOST_BLOCKS_REWALKED)
-    }
-
-    fn successor(&self, stored: &Checkpoint, stream: &Stream<S>) -> Checkpoint {
-        let mut next = if self.keeps_quiet_blocks {
-            stored.next_whole(stream.trail())
-        } else {
-            stored.next(stream.trail())
-        };
-        next.network.rewinds.extend(stream.network().into_iter().flat_map(|network| &network.rewinds));
-        next
+    async fn question(&mut self, stored: Option<&Checkpoint>) -> Result<Question> {
+        if let Some(inquiry) = &self.inquiry {
+            return inquiry.question(&mut self.sink, stored).await;
+        }
+        let stored = stored.map(|stored| &stored.question);
+        let mut start_times = stored.map(|stored| stored.start_times.clone()).unwrap_or_default();
+        let start_height = self
+            .start
+            .resolve(&*self.source, stored.map(|stored| stored.start_height), &mut start_times)
+            .await?;
+        let (selections, tables) = (self.source.selections(), self.sink.profile().tables);
+        let asked = Question { start_height, selections, tables, start_times, ..Question::default() };
+        stored.map(|stored| stored.expect(&asked)).transpose().map(|_| asked)
     }
 
     /// Takes the writer's place, after making sure that doing so harms nothing.
     async fn open(&mut self) -> Result<Checkpoint> {
         let name = self.health.name().to_owned();
-
         let found = self.deadline.watch(self.sink.load(&name)).await?;
-        let mut question = self.question(found.as_ref());
-        if let Some(found) = &found {
-            found.question.expect(&question)?;
-            self.health.stored(&found.trail);
-        } else if self.start_height.is_none() {
-            question.start_height = self.source.first_height().await?;
-        }
+        found.iter().for_each(|found| self.health.stored(found));
+        let question = self.question(found.as_ref()).await?;
         let first = Checkpoint::first(&name, self.source.network().await?, question);
-        let belongs = |stored: &Checkpoint| {
-            stored.question.expect(&first.question)?;
-            stored.network.expect(&first.network)
-        };
-        found.as_ref().map(belongs).transpose()?;
+        found.as_ref().map(|found| found.network.expect(&first.network)).transpose()?;
         self.deadline.watch(self.sink.claim(&first)).await?;
+
         // The last writer may have moved on between the first look and the claim.
-        let mut stored =
-            self.deadline.watch(self.sink.load(&name)).await?.ok_or_else(|| Error::stale_writer(&name))?;
-        belongs(&stored)?;
+        let stored = self.deadline.watch(self.sink.load(&name)).await?;
+        let mut stored = stored.ok_or_else(|| Error::stale_writer(&name))?;
+        let question = match &found.as_ref().unwrap_or(&first).question {
+            seen if *seen == stored.question => first.question,
+            _ => self.question(Some(&stored)).await?,
+        };
+        stored.network.expect(&first.network)?;
         stored.network.learn(&first.network);
+        if let Some(inquiry) = &self.inquiry {
+            self.deadline.watch(inquiry.adopt(&mut self.sink, &question)).await?;
+        }
         if !std::mem::replace(&mut self.announced, true) {
             match stored.receipt() {
                 Some(receipt) => tracing::info!("{name}: resuming from {receipt}"),
                 None => tracing::info!("{name}: starting at block {}", stored.cursor().next_height),
             }
         }
+        if question != stored.question {
+            let grown = stored.grown(question);
+            self.deadline.watch_long(self.sink.grow(&stored, &grown)).await?;
+            stored = grown;
+        }
+        self.health.opened(&stored);
         Ok(stored)
     }
 }

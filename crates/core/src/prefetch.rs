@@ -12,6 +12,8 @@ const LEAST_PAGE_BYTES: usize = QUEUE_BYTES / 64;
 /// A reader running on a task of its own. Dropping it drops whatever was read ahead.
 pub(crate) struct Prefetch<B> {
     pages: mpsc::UnboundedReceiver<(Result<Page<B>>, OwnedSemaphorePermit)>,
+    /// The next page, if it has been waited for already.
+    first: Option<(Result<Page<B>>, OwnedSemaphorePermit)>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -32,18 +34,26 @@ impl<B: Batch> Prefetch<B> {
                 }
             }
         });
-        Self { pages, _task: AbortOnDropHandle::new(task) }
+        Self { pages, first: None, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Waits until `next` need not. Cancel-safe.
+    pub(crate) async fn ready(&mut self) {
+        if self.first.is_none() {
+            self.first = self.pages.recv().await;
+        }
     }
 
     /// Cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<Page<B>> {
-        match self.pages.recv().await {
+        self.ready().await;
+        match self.first.take() {
             Some((page, _room)) => page,
             None => Err(Error::Refused("the source or its decoder panicked. Please report this".into())),
         }
     }
 
     pub(crate) fn has_page_ready(&self) -> bool {
-        !self.pages.is_empty()
+        self.first.is_some() || !self.pages.is_empty()
     }
 }

@@ -242,6 +242,10 @@ impl Records {
 }
 
 impl Batch for Records {
+    fn newest_time(&self) -> Option<u64> {
+        self.blocks().map(|block| block.header.timestamp).rfind(|seconds| *seconds > 0)
+    }
+
     fn tally(&self, height: u64) -> Tally {
         let slots = &self.slots[..self.slots.partition_point(|slot| slot.height <= height)];
         slots.last().map(|slot| slot.through).unwrap_or_default()

@@ -32,6 +32,16 @@ pub trait Sink: Send + 'static {
     /// neither.
     async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()>;
 
+    /// Stores `grown`, whose question adds to that of `stored`, with whatever the sink makes of that.
+    async fn grow(&mut self, _stored: &Checkpoint, grown: &Checkpoint) -> Result<()> {
+        self.commit(Self::Batch::default(), grown).await
+    }
+
+    /// Does what was put off until the pipeline had caught up, such as building indexes. Called at every start.
+    async fn settle(&mut self, _stored: &Checkpoint) -> Result<()> {
+        Ok(())
+    }
+
     /// Hears of the chain's head after each page, and of `None` when the pipeline ends. Only a sink that
     /// others follow needs this.
     async fn observe(&mut self, _head: Option<Head>) {}
@@ -75,6 +85,14 @@ impl<K: Sink + ?Sized> Sink for Box<K> {
 
     async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         (**self).rollback(checkpoint).await
+    }
+
+    async fn grow(&mut self, stored: &Checkpoint, grown: &Checkpoint) -> Result<()> {
+        (**self).grow(stored, grown).await
+    }
+
+    async fn settle(&mut self, stored: &Checkpoint) -> Result<()> {
+        (**self).settle(stored).await
     }
 
     async fn observe(&mut self, head: Option<Head>) {

@@ -32,6 +32,11 @@ pub trait Source: Send + Sync + 'static {
         Ok(0)
     }
 
+    /// The height of the first block at or after a time, in seconds since 1970.
+    async fn height_at(&self, seconds: u64) -> Result<u64> {
+        crate::start::search(self, seconds).await
+    }
+
     /// What holds its tip back though it answers, such as a gap, for health to show.
     fn concern(&self) -> Option<String> {
         None
@@ -110,6 +115,11 @@ pub struct Page<B> {
 }
 
 impl<B> Page<B> {
+    /// The same blocks, with `batch` for their events.
+    pub fn carrying<C>(self, batch: C) -> Page<C> {
+        Page { batch, blocks: self.blocks, unmarked_end_height: self.unmarked_end_height, head: self.head }
+    }
+
     /// Where the page ends; `None` if it covers no block.
     pub fn end(&self) -> Option<Cursor> {
         self.unmarked_end_height.map(Cursor::after_height).or(self.blocks.last().copied().map(Cursor::after))
@@ -262,6 +272,10 @@ impl<B: Batch> Source for Arc<dyn Source<Batch = B>> {
 
     async fn first_height(&self) -> Result<u64> {
         (**self).first_height().await
+    }
+
+    async fn height_at(&self, seconds: u64) -> Result<u64> {
+        (**self).height_at(seconds).await
     }
 
     fn concern(&self) -> Option<String> {

@@ -54,7 +54,7 @@ pub enum Step<B> {
 }
 
 /// Pages after a cursor, with retries, read-ahead and fork detection. The caller stores what it likes.
-pub struct Stream<S: Source> {
+pub struct Stream<S: Source + ?Sized> {
     source: Arc<S>,
     options: StreamOptions,
     trail: Trail,
@@ -85,7 +85,9 @@ impl<S: Source> Stream<S> {
         let _head_watch = Some(watch_head(source.clone(), health.clone()));
         Self { _head_watch, ..Self::resume(source, after.into(), options, health, None) }
     }
+}
 
+impl<S: Source + ?Sized> Stream<S> {
     pub(crate) fn resume(
         source: Arc<S>,
         trail: Trail,
@@ -123,14 +125,8 @@ impl<S: Source> Stream<S> {
 
     /// The next step, or `None` at the end. Waits out every transient error. Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Step<S::Batch>>> {
-        self.health.stored(&self.trail);
-        if let Some(head) = self.head {
-            let limit_exclusive = self.span().limit_exclusive(&head);
-            self.health.page_handled(&self.trail, head, limit_exclusive, self.source.concern());
-            if self.is_finished(head, limit_exclusive) {
-                return Ok(None);
-            }
-            self.head = None;
+        if self.acknowledge() {
+            return Ok(None);
         }
         loop {
             let step = match self.gather().await {
@@ -144,6 +140,36 @@ impl<S: Source> Stream<S> {
                 Err(error) => self.backoff.wait(error, &self.health).await?,
             }
         }
+    }
+
+    /// Counts the last step as dealt with, and returns whether it was the last of all.
+    fn acknowledge(&mut self) -> bool {
+        self.health.verified(&self.trail);
+        let Some(head) = self.head else { return false };
+        let limit_exclusive = self.span().limit_exclusive(&head);
+        self.health.page_handled(&self.trail, head, limit_exclusive, self.source.concern());
+        let is_finished = self.is_finished(head, limit_exclusive);
+        self.head.take_if(|_| !is_finished);
+        is_finished
+    }
+
+    /// Waits for as long as [`next`](Self::next) would only be waiting for the chain. Cancel-safe.
+    pub(crate) async fn ready(&mut self) {
+        if !self.acknowledge()
+            && let Some(pages) = &mut self.pages
+        {
+            pages.ready().await;
+        }
+    }
+
+    /// Whether the last step was a page that reached the head.
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.head.is_some_and(|head| self.trail.cursor().next_height >= self.span().limit_exclusive(&head))
+    }
+
+    /// Counts in its trail events that were stored behind the cursor.
+    pub(crate) fn count_in(&mut self, batch: &S::Batch) {
+        self.trail.count_in(batch);
     }
 
     fn span(&self) -> Span {

@@ -130,6 +130,29 @@ impl Trail {
         }
     }
 
+    /// Counts `batch` too, whose events lie behind the cursor.
+    pub(crate) fn count_in<B: Batch>(&mut self, batch: &B) {
+        for mark in &mut self.marks {
+            mark.tally = mark.tally.plus(batch.tally(mark.cursor.next_height - 1));
+        }
+    }
+
+    /// Makes it a trail that began at `height`, if that is lower than it did.
+    pub(crate) fn lower_start(&mut self, height: u64) {
+        self.start.cursor.next_height = self.start.cursor.next_height.min(height);
+    }
+
+    /// A trail from the same start that knows only these places, ascending, each with all that lies before it.
+    /// The first must be final.
+    pub fn through(&self, places: &[(Cursor, Tally)]) -> Self {
+        let mut marks = Vec::from_iter(places.iter().map(|&(cursor, tally)| Mark { cursor, tally }));
+        let finalized = self.finalized.into_iter().chain(marks.first().and_then(|mark| mark.cursor.anchor()));
+        let finalized = finalized.max_by_key(|block| block.height);
+        marks.retain(|mark| mark.cursor != self.start.cursor);
+        marks.dedup();
+        Self { start: self.start, marks, finalized }
+    }
+
     /// What is worth storing: the marks up to the receipt, and the final ones beyond it (the scan mark).
     pub(crate) fn durable(&self) -> Self {
         let through_receipt = match self.receipt() {

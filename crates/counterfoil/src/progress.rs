@@ -7,7 +7,15 @@ use std::{
     sync::{LazyLock, OnceLock},
     time::{Duration, Instant},
 };
-use tracing_subscriber::{filter::Targets, prelude::*};
+use tracing_subscriber::{
+    Layer, Registry,
+    filter::Targets,
+    fmt::{
+        self,
+        format::{DefaultFields, Format},
+    },
+    prelude::*,
+};
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 /// How often progress is logged where there is no terminal to draw it on.
@@ -20,12 +28,25 @@ static OWNS_LOG: OnceLock<bool> = OnceLock::new();
 
 /// Sends Counterfoil's log to standard error, unless the program already has a `tracing` subscriber.
 pub fn init_logging() {
+    OWNS_LOG.get_or_init(|| install(lines()));
+}
+
+/// The same, with each line as a JSON object, and no progress bars.
+pub fn init_json_logging() {
     OWNS_LOG.get_or_init(|| {
-        let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(|| AboveBars);
-        // Libraries' own lines could quote a URL with its key.
-        let ours = Targets::new().with_target("counterfoil", tracing::Level::INFO);
-        tracing_subscriber::registry().with(lines).with(ours).try_init().is_ok()
+        install(lines().json().flatten_event(true));
+        false
     });
+}
+
+fn lines() -> fmt::Layer<Registry, DefaultFields, Format, fn() -> AboveBars> {
+    fmt::layer().with_target(false).with_writer(|| AboveBars)
+}
+
+fn install(lines: impl Layer<Registry> + Send + Sync) -> bool {
+    // Libraries' own lines could quote a URL with its key.
+    let ours = Targets::new().with_target("counterfoil", tracing::Level::INFO);
+    tracing_subscriber::registry().with(lines).with(ours).try_init().is_ok()
 }
 
 struct AboveBars;
@@ -62,9 +83,7 @@ pub(crate) async fn show(healths: Vec<Health>) {
 
 struct Backfill {
     name: String,
-    began_at: Instant,
     first_height: u64,
-    first_events: u64,
     logged_at: Instant,
     bar: Option<ProgressBar>,
 }
@@ -81,13 +100,10 @@ impl Backfill {
                     .with_finish(ProgressFinish::AndClear),
             )
         });
-        let (first_height, now) = (report.scanned_height.unwrap_or(0), Instant::now());
         Self {
             name: name.to_owned(),
-            began_at: now,
-            first_height,
-            first_events: report.events,
-            logged_at: now,
+            first_height: report.scanned_height.unwrap_or(0),
+            logged_at: Instant::now(),
             bar,
         }
     }
@@ -95,17 +111,13 @@ impl Backfill {
     fn show(&mut self, report: &Report) {
         let (height, goal_height) = (report.scanned_height.unwrap_or(0), report.goal_height.unwrap_or(0));
         let (done, left) = (height.saturating_sub(self.first_height), goal_height.saturating_sub(height));
-        let seconds = self.began_at.elapsed().as_secs_f64().max(REDRAW_INTERVAL.as_secs_f64());
-        let rate = report.events.saturating_sub(self.first_events) as f64 / seconds;
-        let time_left = Duration::try_from_secs_f64(seconds * left as f64 / done as f64)
-            .ok()
-            .filter(|time| time.as_secs() < 1 << 32);
+        let time_left = report.time_left_s.filter(|seconds| *seconds < 1 << 32).map(Duration::from_secs);
         let time_left = time_left.map(|time| format!(", {} left", HumanDuration(time))).unwrap_or_default();
         let text = format!(
             "block {} of {}, {} events/s{time_left}",
             HumanCount(height),
             HumanCount(goal_height),
-            HumanCount(rate as u64)
+            HumanCount(report.events_per_s)
         );
         match &self.bar {
             Some(bar) => {

@@ -3,9 +3,9 @@
 use crate::progress;
 use counterfoil_core::{Failure, Pipeline, Shutdown, Sink, Source, records::Records};
 use counterfoil_index::{Index, IndexSink};
-use counterfoil_server::{Observer, Server};
+use counterfoil_server::{Observer, ServedChain, ServedTables, Server};
 use futures::future::{BoxFuture, FutureExt, join_all};
-use std::{io, net::SocketAddr};
+use std::{io, net::SocketAddr, time::Duration};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -23,6 +23,9 @@ pub enum RunError {
         "cannot listen on {0}: {1}. If another Counterfoil is already running there, stop it or choose another address"
     )]
     Listen(SocketAddr, io::Error),
+    /// The HTTP address is open to other machines, and there is no token. No pipeline was started.
+    #[error("other machines could reach {0}. Set a token too, or listen on 127.0.0.1")]
+    Unguarded(SocketAddr),
     /// These pipelines stopped on something that needs a person. The others ran on to their end.
     #[error("{}", .0.iter().map(|failure| format!("{}: {failure}", failure.pipeline)).collect::<Vec<_>>().join("\n"))]
     Failed(Vec<Failure>),
@@ -45,6 +48,7 @@ pub struct Runner {
     observers: Vec<(SocketAddr, Observer)>,
     /// The address, and whether the run may go on without it.
     listen: Option<(SocketAddr, bool)>,
+    stands_by: bool,
 }
 
 impl Runner {
@@ -90,7 +94,32 @@ impl Runner {
         self
     }
 
-    /// Serves the indexes, `/health`, `/health/{pipeline}` and `/ready` at `address`.
+    /// Lets pages of these origins, such as `https://app.example`, call the server. `*` stands for any.
+    pub fn cors(mut self, origins: Vec<String>) -> Self {
+        self.server.cors = origins;
+        self
+    }
+
+    /// Serves the tables of the pipeline called `pipeline`, read-only.
+    pub fn tables(mut self, pipeline: &str, tables: ServedTables) -> Self {
+        self.server.tables.insert(pipeline.to_owned(), tables);
+        self
+    }
+
+    /// Shows a chain on the status page.
+    pub fn chain(mut self, name: &str, chain: ServedChain) -> Self {
+        self.server.chains.insert(name.to_owned(), chain);
+        self
+    }
+
+    /// Whether to wait for an address that another process has, rather than fail.
+    pub fn standby(mut self, stands_by: bool) -> Self {
+        self.stands_by = stands_by;
+        self
+    }
+
+    /// Serves health, metrics, the status page, the indexes and the tables at `address`. Any interface but loopback
+    /// needs a token.
     pub fn listen(mut self, address: SocketAddr) -> Self {
         self.listen = Some((address, false));
         self
@@ -106,9 +135,7 @@ impl Runner {
     /// Logs and progress go to standard error, unless the program has a `tracing` subscriber of its own.
     pub async fn run(self) -> Result<(), RunError> {
         progress::init_logging();
-        let shutdown = Shutdown::new();
-        let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(shutdown.clone())));
-        self.run_until(shutdown).await
+        self.run_until(shutdown_on_signal()).await
     }
 
     /// Runs until every pipeline has ended or `shutdown` is cancelled, leaving signals and the `tracing`
@@ -117,29 +144,25 @@ impl Runner {
         let of_indexes = self.server.indexes.iter().filter_map(|(_, health)| health.clone());
         let healths = of_indexes.chain(self.server.pipelines.iter().cloned()).collect();
         let _progress = AbortOnDropHandle::new(tokio::spawn(progress::show(healths)));
-        let mut observers = Vec::new();
+        let mut servers = Vec::new();
         for (address, observer) in self.observers {
-            let listener =
-                TcpListener::bind(address).await.map_err(|error| RunError::Listen(address, error))?;
-            tracing::info!("taking a node's pushes on {}", listener.local_addr().unwrap_or(address));
-            observers.push(AbortOnDropHandle::new(tokio::spawn(observer.serve(listener))));
+            let serve = move |listener| observer.serve(listener);
+            servers.push(listen(address, self.stands_by, "taking a node's pushes on ", serve).await?);
         }
-        let _server = match self.listen {
-            None => None,
-            Some((address, optional)) => match TcpListener::bind(address).await {
-                Ok(listener) => {
-                    tracing::info!("listening on http://{}", listener.local_addr().unwrap_or(address));
-                    Some(AbortOnDropHandle::new(tokio::spawn(self.server.serve(listener))))
-                }
-                Err(error) if optional => {
+        if let Some((address, is_optional)) = self.listen {
+            if !address.ip().is_loopback() && self.server.token.is_none() {
+                return Err(RunError::Unguarded(address));
+            }
+            let serve = move |listener| self.server.serve(listener);
+            match listen(address, self.stands_by, "listening on http://", serve).await {
+                Err(RunError::Listen(_, error)) if is_optional => {
                     tracing::warn!(
                         "running without HTTP, because {address} cannot be used: {error}. Set `listen`"
                     );
-                    None
                 }
-                Err(error) => return Err(RunError::Listen(address, error)),
-            },
-        };
+                server => servers.push(server?),
+            }
+        }
         let mut failures = Vec::new();
         for jobs in [self.first_jobs, self.jobs] {
             let tasks =
@@ -155,22 +178,47 @@ impl Runner {
     }
 }
 
-/// The first signal asks for a clean stop. A second does not wait, which is as safe as any crash.
-fn stop_on_signal(shutdown: Shutdown) -> impl Future<Output = ()> {
-    // Registered before this returns, so that no early signal finds the default action in place.
-    let mut signals = {
-        use tokio::signal::unix::{SignalKind, signal};
-        [SignalKind::interrupt(), SignalKind::terminate()]
-            .map(|kind| signal(kind).expect("signals can be handled"))
+/// Starts `serve` at `address`: now, or if it `waits`, as soon as the process that has the address lets go.
+async fn listen<F: Future<Output = ()> + Send>(
+    address: SocketAddr,
+    waits: bool,
+    saying: &'static str,
+    serve: impl FnOnce(TcpListener) -> F + Send + 'static,
+) -> Result<AbortOnDropHandle<()>, RunError> {
+    let mut bound = match TcpListener::bind(address).await {
+        Err(error) if !waits || error.kind() != io::ErrorKind::AddrInUse => {
+            return Err(RunError::Listen(address, error));
+        }
+        bound => bound,
     };
-    async move {
-        let [interrupt, terminate] = &mut signals;
+    Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+        loop {
+            if let Ok(listener) = bound {
+                tracing::info!("{saying}{}", listener.local_addr().unwrap_or(address));
+                return serve(listener).await;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            bound = TcpListener::bind(address).await;
+        }
+    })))
+}
+
+/// A token that SIGINT or SIGTERM cancels. A second signal ends the process at once, which is as safe as any crash.
+pub fn shutdown_on_signal() -> Shutdown {
+    use tokio::signal::unix::{SignalKind, signal};
+    // Registered before this returns, so that no early signal finds the default action in place.
+    let [mut interrupt, mut terminate] = [SignalKind::interrupt(), SignalKind::terminate()]
+        .map(|kind| signal(kind).expect("signals can be handled"));
+    let shutdown = Shutdown::new();
+    let asked = shutdown.clone();
+    tokio::spawn(async move {
         loop {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-            if shutdown.is_cancelled() {
+            if asked.is_cancelled() {
                 std::process::exit(1);
             }
-            shutdown.cancel();
+            asked.cancel();
         }
-    }
+    });
+    shutdown
 }

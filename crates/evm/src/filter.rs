@@ -58,7 +58,7 @@ impl fmt::Display for Selector {
 }
 
 /// A few values in full, and many as a count and a digest.
-fn describe<T: AsRef<[u8]>>(values: &BTreeSet<T>) -> String {
+pub(crate) fn describe<T: AsRef<[u8]>>(values: &BTreeSet<T>) -> String {
     if values.len() <= 3 {
         return values.iter().map(hex::encode_prefixed).collect::<Vec<_>>().join(" or ");
     }

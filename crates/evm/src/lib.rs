@@ -9,7 +9,7 @@ mod recorded;
 mod rpc;
 mod scalars;
 
-pub use abi::{Event, EventSet, EventTable, Signature, TableDecoder};
+pub use abi::{Abi, Event, EventSet, EventTable, LogTables, Signature, TableDecoder};
 pub use catalog::{KIND, LogCatalog};
 pub use filter::{LogFilter, Selector, parse_address};
 pub use log::Log;
@@ -30,6 +30,11 @@ pub type LogSource = Arc<dyn Source<Batch = Records>>;
 pub trait EvmChain: Send + Sync {
     /// The logs that match `filter`.
     fn logs(&self, filter: LogFilter) -> LogSource;
+
+    /// The most contracts that are worth naming in one filter.
+    fn most_addresses(&self) -> usize {
+        rpc::ADDRESSES_PER_CALL
+    }
 
     /// The rows of the decoder's tables.
     fn tables(&self, decoder: TableDecoder) -> Decoded<LogSource, TableDecoder> {

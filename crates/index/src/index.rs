@@ -1,7 +1,8 @@
 //! An index on disk: opening it, filling it, and undoing it.
 
 use crate::{
-    Prepared, Snapshot,
+    Archive, ArchiveReport, IndexSink, Prepared, Snapshot,
+    chores::{Chore, Desk},
     read::Budget,
     store::{
         directory::Run,
@@ -10,8 +11,7 @@ use crate::{
     },
 };
 use counterfoil_core::{
-    Catalog, Checkpoint, Decode, Decoded, Error, Gather, Head, Pipeline, Question, Result, Rewind, Sink,
-    SinkProfile, Source, async_trait,
+    Catalog, Checkpoint, Decode, Decoded, Error, Pipeline, Question, Result, Rewind, Source,
     local::{Worker, file_error, lock_writer},
     records::Records,
 };
@@ -20,12 +20,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs::{self, File},
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    thread::JoinHandle,
-    time::Duration,
+    sync::Arc,
 };
 use tokio::sync::watch;
 
@@ -53,40 +48,36 @@ impl Default for Tuning {
 
 /// An index in a folder. Clones share it. One process at a time may have it open.
 #[derive(Clone)]
-pub struct Index(Arc<Shared>);
+pub struct Index(pub(crate) Arc<Shared>);
 
-struct Shared {
+pub(crate) struct Shared {
     name: String,
     folder: PathBuf,
     catalog: Arc<dyn Catalog>,
-    tuning: Tuning,
+    pub tuning: Tuning,
+    pub archive: Option<Arc<Archive>>,
     /// `None` until the index has been opened and has a checkpoint.
-    snapshots: watch::Sender<Option<Arc<Snapshot>>>,
+    pub snapshots: watch::Sender<Option<Arc<Snapshot>>>,
     /// Why there will be no snapshot, so that consumers need not wait for one.
-    refusal: Mutex<Option<String>>,
+    pub refusal: Mutex<Option<String>>,
     /// Each by its filter's text, and the size of all those texts.
-    prepared: Mutex<(HashMap<String, Arc<Prepared>>, usize)>,
-    keeper: Worker<Keeper>,
+    pub prepared: Mutex<(HashMap<String, Arc<Prepared>>, usize)>,
+    pub keeper: Worker<Keeper>,
 }
 
 /// Whoever may change the folder. Its fields are dropped in order: the merge ends before the lock goes.
-struct Keeper {
-    merging: Option<Merging>,
-    writer: Arc<Mutex<Option<Writer>>>,
+pub(crate) struct Keeper {
+    merging: Option<Chore>,
+    syncing: Option<Chore>,
+    pub writer: Arc<Mutex<Option<Writer>>>,
     lock: Option<File>,
 }
 
-/// The thread that merges the directory's runs. Dropping this stops it.
-struct Merging {
-    cancelled: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Drop for Merging {
+impl Drop for Keeper {
     fn drop(&mut self) {
-        self.cancelled.store(true, Relaxed);
-        // A merge that panicked has changed nothing.
-        let _ = self.thread.take().map(JoinHandle::join);
+        // A sync that is still at work must find no writer once the lock has gone.
+        self.merging = None;
+        *self.writer.lock() = None;
     }
 }
 
@@ -94,20 +85,27 @@ impl Index {
     /// The index called `name` in `folder`, of the records that `catalog` describes. Nothing is touched
     /// until it is opened or filled.
     pub fn new(name: &str, folder: impl AsRef<Path>, catalog: impl Catalog) -> Self {
-        Self::with_tuning(name, folder, catalog, Tuning::default())
+        Self::with_options(name, folder, catalog, Tuning::default(), None)
     }
 
-    /// The same, with other than the default sizes.
-    pub fn with_tuning(name: &str, folder: impl AsRef<Path>, catalog: impl Catalog, tuning: Tuning) -> Self {
+    /// The same, with other than the default sizes, or with its sealed files in an archive.
+    pub fn with_options(
+        name: &str,
+        folder: impl AsRef<Path>,
+        catalog: impl Catalog,
+        tuning: Tuning,
+        archive: Option<Archive>,
+    ) -> Self {
         Self(Arc::new(Shared {
             name: name.to_owned(),
             folder: folder.as_ref().to_owned(),
             catalog: Arc::new(catalog),
             tuning,
+            archive: archive.map(Arc::new),
             snapshots: watch::Sender::new(None),
             refusal: Mutex::default(),
             prepared: Mutex::default(),
-            keeper: Worker::new(Keeper { merging: None, writer: Arc::default(), lock: None }),
+            keeper: Worker::new(Keeper { merging: None, syncing: None, writer: Arc::default(), lock: None }),
         }))
     }
 
@@ -128,7 +126,11 @@ impl Index {
 
     /// What the index asks of its chain, if it begins at `start_height`.
     pub fn question(&self, start_height: u64) -> Question {
-        Question { start_height, selections: Scope(self.0.catalog.clone()).selections(), tables: Vec::new() }
+        Question {
+            start_height,
+            selections: Scope(self.0.catalog.clone()).selections(),
+            ..Question::default()
+        }
     }
 
     /// The stored checkpoint, if any. Changes nothing, and works beside the process that has the index open.
@@ -175,7 +177,26 @@ impl Index {
         self.0.snapshots.borrow().clone().ok_or_else(missing)
     }
 
-    /// Tells of each new snapshot.
+    /// How it stands with its archive, if it has one.
+    pub fn archive_report(&self) -> Option<ArchiveReport> {
+        self.0.archive.as_ref().map(|archive| archive.report.lock().clone())
+    }
+
+    /// Brings its archive up to date now, as it otherwise does every second.
+    pub async fn sync_archive(&self) -> Result<()> {
+        let index = self.clone();
+        self.0
+            .keeper
+            .run(move |keeper| {
+                index.0.archive.iter().try_for_each(|archive| index.desk(keeper).sync(archive))
+            })
+            .await
+    }
+
+    fn desk(&self, keeper: &Keeper) -> Desk {
+        Desk { writer: keeper.writer.clone(), snapshots: self.0.snapshots.clone() }
+    }
+
     /// Tells of each new snapshot.
     pub fn changes(&self) -> watch::Receiver<Option<Arc<Snapshot>>> {
         self.0.snapshots.subscribe()
@@ -251,7 +272,7 @@ impl Index {
 
     /// Runs `change` as the one writer and publishes the result. If there is no index yet it is begun with
     /// `first`, and failing that nothing is done.
-    async fn write<T: Send + 'static>(
+    pub(crate) async fn write<T: Send + 'static>(
         &self,
         first: Option<Checkpoint>,
         change: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
@@ -261,86 +282,37 @@ impl Index {
             .keeper
             .run(move |keeper| {
                 index.lock(keeper)?;
-                let Shared { folder, catalog, tuning, snapshots, .. } = &*index.0;
+                let Shared { folder, catalog, tuning, snapshots, archive, .. } = &*index.0;
                 let mut slot = keeper.writer.lock();
                 if slot.is_none() {
                     let begin = || first.map(|first| Manifest::create(folder, &first)).transpose();
                     let manifest =
                         Manifest::open(folder)?.map_or_else(begin, |manifest| Ok(Some(manifest)))?;
                     *slot = manifest
-                        .map(|manifest| Writer::load(folder, manifest, catalog.clone(), *tuning))
+                        .map(|manifest| {
+                            Writer::load(folder, manifest, catalog.clone(), *tuning, archive.clone())
+                        })
                         .transpose()?;
                 }
                 let Some(writer) = slot.as_mut() else { return Ok(None) };
                 let outcome = change(writer);
                 snapshots.send_replace(Some(Arc::new(writer.snapshot.clone())));
-                let wants_merge = Run::due_for_merge(&writer.snapshot.runs).is_some();
+                let wants_merge = Run::due_for_merge(&writer.snapshot.runs, &writer.snapshot.shelf).is_some();
+                drop(slot);
                 if outcome.is_err() {
                     // A failed commit may have been made all the same, so the next call reads the manifest afresh.
-                    drop(slot);
                     keeper.merging = None;
                     *keeper.writer.lock() = None;
-                } else if wants_merge
-                    && keeper
-                        .merging
-                        .as_ref()
-                        .and_then(|merging| merging.thread.as_ref())
-                        .is_none_or(JoinHandle::is_finished)
-                {
-                    let (cancelled, writer, folder, snapshots) = (
-                        Arc::new(AtomicBool::new(false)),
-                        keeper.writer.clone(),
-                        folder.join(DIRECTORY),
-                        snapshots.clone(),
-                    );
-                    let stop = cancelled.clone();
-                    let thread = Some(std::thread::spawn(move || merge(&folder, &writer, &snapshots, &stop)));
-                    keeper.merging = Some(Merging { cancelled, thread });
+                } else if wants_merge && keeper.merging.as_ref().is_none_or(Chore::is_done) {
+                    keeper.merging = Some(index.desk(keeper).merge(folder.join(DIRECTORY)));
+                }
+                if let Some(archive) = archive.clone().filter(|_| keeper.syncing.is_none()) {
+                    keeper.syncing = Some(index.desk(keeper).keep_in_sync(archive));
                 }
                 outcome.map(Some)
             })
             .await
     }
-}
-
-/// Merges runs until none is due. It holds the writer only to swap them.
-fn merge(
-    folder: &Path,
-    writer: &Mutex<Option<Writer>>,
-    snapshots: &watch::Sender<Option<Arc<Snapshot>>>,
-    cancelled: &AtomicBool,
-) {
-    let due = |writer: &mut Writer| {
-        Some((Run::due_for_merge(&writer.snapshot.runs)?.to_vec(), writer.take_file_id()))
-    };
-    while let Some((runs, id)) = { writer.lock().as_mut().and_then(due) } {
-        let replaced = Run::merge(folder, id, &runs, cancelled).and_then(|merged| {
-            let mut writer = writer.lock();
-            let Some((writer, merged)) = writer.as_mut().zip(merged) else { return Ok(false) };
-            writer.replace_runs(&runs, merged)?;
-            publish_quietly(snapshots, writer.snapshot.clone());
-            Ok(true)
-        });
-        match replaced {
-            Ok(true) => {}
-            Ok(false) => return,
-            Err(error) => {
-                // Reads stay right with more runs, only slower. The pause keeps this from filling the log.
-                tracing::warn!("the index cannot merge its directory for now: {error}");
-                return (0..3000)
-                    .take_while(|_| !cancelled.load(Relaxed))
-                    .for_each(|_| std::thread::sleep(Duration::from_millis(20)));
-            }
-        }
-    }
-}
-
-/// Replaces the snapshot without waking those who wait for new blocks.
-fn publish_quietly(snapshots: &watch::Sender<Option<Arc<Snapshot>>>, snapshot: Snapshot) {
-    snapshots.send_if_modified(|published| {
-        *published = Some(Arc::new(snapshot));
-        false
-    });
 }
 
 /// Passes records through, and says that they are the catalog's scope whichever source gave them.
@@ -356,80 +328,5 @@ impl Decode<Records> for Scope {
     fn decode(&self, mut records: Records) -> Records {
         records.count_rejects(|record| self.0.is_unreadable(record));
         records
-    }
-}
-
-/// An index as the sink of the pipeline that fills it.
-pub struct IndexSink(Index);
-
-impl IndexSink {
-    async fn change(
-        &self,
-        checkpoint: &Checkpoint,
-        change: impl FnOnce(&mut Writer, &Checkpoint) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let next = checkpoint.clone();
-        self.0
-            .write(None, move |writer| change(writer, &next))
-            .await?
-            .ok_or_else(|| Error::stale_writer(&checkpoint.pipeline))
-    }
-}
-
-impl From<Index> for IndexSink {
-    fn from(index: Index) -> Self {
-        Self(index)
-    }
-}
-
-#[async_trait]
-impl Sink for IndexSink {
-    type Batch = Records;
-
-    async fn load(&mut self, _: &str) -> Result<Option<Checkpoint>> {
-        let index = self.0.clone();
-        self.0.0.keeper.run(move |_| index.stored()).await
-    }
-
-    async fn claim(&mut self, first: &Checkpoint) -> Result<()> {
-        self.0.write(Some(first.clone()), |_| Ok(())).await.map(drop)
-    }
-
-    async fn commit(&mut self, batch: Records, checkpoint: &Checkpoint) -> Result<()> {
-        self.change(checkpoint, move |writer, checkpoint| writer.apply(&batch, checkpoint)).await
-    }
-
-    async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let rewinds = self.0.snapshot().map(|snapshot| snapshot.network.rewinds.len());
-        let undone = self.change(checkpoint, Writer::undo).await;
-        if rewinds.ok() != Some(checkpoint.network.rewinds.len()) {
-            *self.0.0.prepared.lock() = Default::default();
-        }
-        undone
-    }
-
-    async fn observe(&mut self, head: Option<Head>) {
-        let index = self.0.clone();
-        let observed = self.0.0.keeper.run(move |keeper| {
-            let mut writer = keeper.writer.lock();
-            let Some(Writer { snapshot, .. }) = writer.as_mut() else {
-                index.0.refusal.lock().get_or_insert_with(|| "it stopped before it held anything".into());
-                return Ok(());
-            };
-            let tip_height =
-                head.map_or(0, |head| head.tip_height).max(snapshot.heights.end.saturating_sub(1));
-            if std::mem::replace(&mut snapshot.head.tip_height, tip_height) != tip_height {
-                index.0.snapshots.send_replace(Some(Arc::new(snapshot.clone())));
-            }
-            Ok(())
-        });
-        // Nothing in it can fail.
-        let _ = observed.await;
-    }
-
-    fn profile(&self) -> SinkProfile {
-        // A backfill's commits are large enough to be sealed at once, and never pass through the manifest.
-        let gather = Gather { bytes: self.0.0.tuning.segment_bytes / 8 * 9, linger: Duration::from_secs(2) };
-        SinkProfile { keeps_quiet_blocks: true, gather, ..SinkProfile::default() }
     }
 }

@@ -4,14 +4,19 @@
 //! [`Source`](counterfoil_core::Source) for any number of consumers, in the same process or through the
 //! [feed]. It knows records and terms, not chains. `docs/index.md` describes its files.
 
+mod archive;
+mod chores;
 pub mod feed;
 mod import;
 mod index;
 mod read;
+mod sink;
 mod source;
 mod store;
 
+pub use archive::{Archive, ArchiveReport};
 pub use import::{Import, Lines, RecordedBlock};
-pub use index::{Index, IndexSink, Tuning};
+pub use index::{Index, Tuning};
 pub use read::{Found, Prepared};
+pub use sink::IndexSink;
 pub use store::{Fork, Snapshot};

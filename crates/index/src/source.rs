@@ -13,11 +13,13 @@ use std::{
 };
 use tokio::{
     sync::Semaphore,
-    time::{Instant, timeout_at},
+    time::{Instant, timeout, timeout_at},
 };
 
 /// How long a local reader waits for a block before it reports that nothing is new.
 const LOCAL_WAIT: Duration = Duration::from_millis(500);
+
+const LONGEST_WAIT_FOR_TURN: Duration = Duration::from_secs(3);
 
 /// Long reads under way at once. More would only share the same cores, and hold more memory.
 static LONG_READS: LazyLock<Arc<Semaphore>> = LazyLock::new(|| {
@@ -43,8 +45,10 @@ impl Snapshot {
         self: Arc<Self>,
         read: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = LONG_READS.clone().acquire_owned().await;
-        let outcome = tokio::task::spawn_blocking(move || (read(&self), turn).0).await;
+        let turn = timeout(LONGEST_WAIT_FOR_TURN, LONG_READS.clone().acquire_owned()).await;
+        let turn = turn
+            .map_err(|_| Error::Unavailable("the index has more reads than it can do. Try again".into()))?;
+        let outcome = counterfoil_core::local::blocking(move || (read(&self), turn).0).await;
         outcome
             .unwrap_or_else(|error| Err(Error::Unavailable(format!("a read of the index failed: {error}"))))
     }
@@ -125,7 +129,7 @@ impl Source for Local {
         Network::expect_kind(self.kind, self.index.kind())?;
         // A filter that the index cannot answer is refused before the consumer has stored anything.
         self.index.prepare(&self.filter)?;
-        let _ = tokio::time::timeout(LOCAL_WAIT * 4, self.index.changes().wait_for(Option::is_some)).await;
+        let _ = timeout(LOCAL_WAIT * 4, self.index.changes().wait_for(Option::is_some)).await;
         let network = self.index.snapshot()?.network.clone();
         *self.rewinds.lock() = Some(network.rewinds.len());
         Ok(network)

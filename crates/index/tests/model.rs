@@ -229,7 +229,7 @@ async fn run(rng: &mut Rng) -> usize {
     let folder = tempfile::tempdir().unwrap();
     let open = |rng: &mut Rng| {
         let (segment_bytes, frame_bytes) = (rng.usize(300..6000), rng.usize(100..700));
-        Index::with_tuning(
+        Index::with_options(
             "toy",
             folder.path(),
             Toy,
@@ -239,6 +239,7 @@ async fn run(rng: &mut Rng) -> usize {
                 page_bytes: rng.usize(100..5000),
                 scan_frames: rng.u32(1..40),
             },
+            None,
         )
     };
     let (mut index, mut model, mut forks) = (open(rng), Model::default(), Vec::new());

@@ -2,14 +2,20 @@
 //! answer, and no part of a URL but its host in any message.
 
 mod pace;
+mod vitals;
+#[cfg(feature = "simulation")]
+pub mod wire;
 
 pub use pace::{Pace, Turn};
 pub use reqwest::{self, Method, RequestBuilder, Response, StatusCode};
 pub use url::Url;
+pub use vitals::{EndpointReport, Vitals};
 
 use counterfoil_core::{Error, Result, causes};
 use reqwest::header::{HeaderMap, HeaderName};
 use std::time::Duration;
+
+const MOST_REDIRECTS: usize = 4;
 
 /// A server, by a URL that may hold a key.
 #[derive(Clone)]
@@ -20,6 +26,8 @@ pub struct Remote {
     label: String,
     secrets: Vec<String>,
     headers: HeaderMap,
+    /// How it has been answering.
+    pub vitals: Vitals,
 }
 
 /// Why a request gave no whole answer.
@@ -66,6 +74,11 @@ pub struct Answer {
 impl Remote {
     /// The server at an `http(s)://` URL. `role` says in messages what it is, such as "node".
     pub fn new(role: &str, url: &str, timeout: Duration) -> Result<Self> {
+        Self::following(MOST_REDIRECTS, role, url, timeout)
+    }
+
+    /// The same, following at most this many `redirects`.
+    pub fn following(redirects: usize, role: &str, url: &str, timeout: Duration) -> Result<Self> {
         let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url
             .ok_or_else(|| Error::Refused(format!("the {role}'s URL must start with http:// or https://")))?;
@@ -76,13 +89,11 @@ impl Remote {
             .chain([url.username()]);
         // Short parts are words such as `v2` or `chains`, and would garble messages if they were hidden.
         let secrets = parts.filter(|part| part.len() >= 8).chain(url.password()).map(str::to_owned).collect();
-        // Another part of the program may have chosen a provider already, which is as good.
-        #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes to the build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        choose_tls_provider();
         // A key in a header must not follow a redirect to another host.
         let host = url.host_str().map(str::to_owned);
         let redirects = reqwest::redirect::Policy::custom(move |attempt| {
-            if attempt.url().host_str() == host.as_deref() && attempt.previous().len() < 5 {
+            if attempt.url().host_str() == host.as_deref() && attempt.previous().len() <= redirects {
                 attempt.follow()
             } else {
                 attempt.stop()
@@ -100,13 +111,8 @@ impl Remote {
             .build()
             .map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", causes(&error))))?;
         let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        Ok(Self {
-            http,
-            label: format!("the {role} at {}{port}", url.host_str().unwrap_or_default()),
-            url,
-            secrets,
-            headers: HeaderMap::new(),
-        })
+        let label = format!("the {role} at {}{port}", url.host_str().unwrap_or_default());
+        Ok(Self { http, vitals: Vitals::new(label.clone()), label, url, secrets, headers: HeaderMap::new() })
     }
 
     /// Takes `user:password@` out of the URL, and returns the password, or the user if there is none.
@@ -154,15 +160,48 @@ impl Remote {
         format!("{} {}", self.label, what.trim_end())
     }
 
+    /// The same for a failure, which also counts in its vitals.
+    pub fn blame(&self, what: impl ToString) -> String {
+        let text = self.describe(what);
+        self.vitals.failed(text.clone());
+        text
+    }
+
     /// The error for `what` the server did, where waiting is the cure.
     pub fn unavailable(&self, what: impl ToString) -> Error {
-        Error::Unavailable(self.describe(what))
+        Error::Unavailable(self.blame(what))
+    }
+
+    /// Sends `request`, and waits for the start of its answer.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Trouble> {
+        let (request, began_at) = (request.build()?, tokio::time::Instant::now());
+        #[cfg(feature = "simulation")]
+        if let Some(passage) = wire::intercept(&request) {
+            return passage.await;
+        }
+        let response = self.http.execute(request).await;
+        self.vitals.asked(began_at.elapsed());
+        if let Some(status) = response
+            .as_ref()
+            .ok()
+            .map(Response::status)
+            .filter(|status| status.is_server_error() || *status == 429)
+        {
+            self.blame(format!("answered {status}"));
+        }
+        Ok(response?)
+    }
+
+    /// Sends `request`, and reads at most `most_bytes` of its answer.
+    pub async fn fetch(&self, request: RequestBuilder, most_bytes: usize) -> Result<Answer, Trouble> {
+        read(self.send(request).await?, most_bytes).await
     }
 }
 
-/// Sends `request`, and reads at most `most_bytes` of its answer.
-pub async fn fetch(request: RequestBuilder, most_bytes: usize) -> Result<Answer, Trouble> {
-    read(request.send().await?, most_bytes).await
+/// Has TLS use `ring`. Another part of the program may have chosen a provider already, which is as good.
+pub fn choose_tls_provider() {
+    #[allow(deprecated, reason = "the alternative, aws-lc, adds minutes to the build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 /// Reads at most `most_bytes` of `response`.

@@ -1,9 +1,18 @@
-//! Connections that are closed when their client stops reading, so that it pins no memory.
+//! Connections: only so many, and closed when their client stops writing or reading, so that it pins no memory.
 
-use axum::{extract::connect_info::Connected, serve::IncomingStream};
+use axum::Router;
+use hyper::{
+    Request,
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
 use std::{
-    io::{self, IoSlice},
-    net::{IpAddr, SocketAddr},
+    io::{self, IoSlice, Write},
+    net::IpAddr,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -11,42 +20,53 @@ use std::{
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpListener, TcpStream},
+    task::JoinSet,
     time::Sleep,
 };
 
+const MOST_CONNECTIONS: u64 = 16_384;
+/// File handles that clients may not take, so that ingest always has its own.
+const RESERVED_HANDLES: u64 = 512;
+/// How long a request's head may take, and how long a connection may be idle.
+const HEAD_TIME_LIMIT: Duration = Duration::from_secs(15);
+const MOST_HEAD_BYTES: usize = 64 << 10;
+const BUSY: &[u8] =
+    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
 /// A client has this long to take the next [`LEAST_PROGRESS_BYTES`] of an answer.
 const PATIENCE: Duration = Duration::from_secs(10);
 const LEAST_PROGRESS_BYTES: usize = 256 << 10;
 
-pub(crate) struct Listener(pub TcpListener);
-
-impl axum::serve::Listener for Listener {
-    type Io = Connection;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Connection, SocketAddr) {
-        let (socket, address) = axum::serve::Listener::accept(&mut self.0).await;
-        // Without it an answer is only later, never wrong.
-        let _ = socket.set_nodelay(true);
-        (Connection { socket, stall: None }, address)
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
-    }
-}
-
-/// The address of a connection's client.
+/// The address of a request's client.
 #[derive(Clone)]
 pub(crate) struct Peer(pub IpAddr);
 
-impl Connected<IncomingStream<'_, Listener>> for Peer {
-    fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
-        Self(stream.remote_addr().ip().to_canonical())
+/// Serves `routes` until the future is dropped.
+pub(crate) async fn serve(mut listener: TcpListener, routes: Router) {
+    let handles = rlimit::increase_nofile_limit(MOST_CONNECTIONS + RESERVED_HANDLES).unwrap_or(1024);
+    let most_connections =
+        handles.saturating_sub(RESERVED_HANDLES).max(handles / 4).min(MOST_CONNECTIONS) as usize;
+    let (mut http, mut connections) = (http1::Builder::new(), JoinSet::new());
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME_LIMIT).max_buf_size(MOST_HEAD_BYTES);
+    loop {
+        let (socket, address) = axum::serve::Listener::accept(&mut listener).await;
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= most_connections {
+            // If this does not get through, the closing says as much.
+            let _ = socket.into_std().and_then(|mut socket| socket.write_all(BUSY));
+            continue;
+        }
+        // Without it an answer is only later, never wrong.
+        let _ = socket.set_nodelay(true);
+        let routes = TowerToHyperService::new(routes.clone());
+        let service = service_fn(move |mut request: Request<_>| {
+            request.extensions_mut().insert(Peer(address.ip().to_canonical()));
+            routes.call(request)
+        });
+        connections.spawn(http.serve_connection(TokioIo::new(Connection { socket, stall: None }), service));
     }
 }
 
-pub(crate) struct Connection {
+struct Connection {
     socket: TcpStream,
     /// While writes are held up: when to give up, and how much has been written since.
     stall: Option<(Pin<Box<Sleep>>, usize)>,

@@ -3,10 +3,7 @@
 use crate::reply::{Refusal, answer};
 use axum::{
     Json, Router,
-    extract::{
-        Query, State,
-        rejection::{BytesRejection, QueryRejection},
-    },
+    extract::{Query, State, rejection::QueryRejection},
     response::Response,
     routing::get,
 };
@@ -50,8 +47,7 @@ async fn info(
     }))
 }
 
-async fn page(State(index): State<Index>, body: Result<Bytes, BytesRejection>) -> Result<Response, Refusal> {
-    let body = body?;
+async fn page(State(index): State<Index>, body: Bytes) -> Result<Response, Refusal> {
     let request: feed::Request<'_> = serde_json::from_slice(&body)
         .map_err(|error| Refusal::invalid(format!("the request is malformed: {error}")))?;
     if request.version != VERSION {

@@ -1,6 +1,6 @@
 //! `/health`, `/health/{pipeline}` and `/ready`.
 
-use crate::reply::Refusal;
+use crate::{Server, reply::Refusal};
 use axum::{
     Json, Router,
     extract::{Path, State},
@@ -9,49 +9,72 @@ use axum::{
     routing::get,
 };
 use counterfoil_core::{Health, Report};
+use counterfoil_index::ArchiveReport;
 use serde::Serialize;
 use serde_json::json;
 use std::{collections::BTreeMap, sync::Arc};
 
-/// Those of the pipelines, and those of the indexes.
-type Healths = State<Arc<[Vec<Health>; 2]>>;
+pub(crate) fn routes() -> Router<Arc<Server>> {
+    Router::new().route("/health", get(all)).route("/health/{pipeline}", get(one)).route("/ready", get(ready))
+}
 
-pub(crate) fn routes(pipelines: Vec<Health>, indexes: Vec<Health>) -> Router {
-    Router::new()
-        .route("/health", get(all))
-        .route("/health/{pipeline}", get(one))
-        .route("/ready", get(ready))
-        .with_state(Arc::new([pipelines, indexes]))
+/// The health of a pipeline, or of an index with its archive.
+#[derive(Serialize)]
+pub(crate) struct Entry {
+    #[serde(flatten)]
+    pub report: Report,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive: Option<ArchiveReport>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Overview {
+    ok: bool,
+    pub pipelines: BTreeMap<String, Entry>,
+    pub indexes: BTreeMap<String, Entry>,
+}
+
+impl Server {
+    pub(crate) fn overview(&self) -> Overview {
+        let entry =
+            |health: &Health, archive| (health.name().to_owned(), Entry { report: health.report(), archive });
+        let pipelines = BTreeMap::from_iter(self.pipelines.iter().map(|health| entry(health, None)));
+        let indexes = self
+            .indexes
+            .iter()
+            .filter_map(|(index, health)| Some(entry(health.as_ref()?, index.archive_report())));
+        let indexes = BTreeMap::from_iter(indexes);
+        Overview {
+            ok: pipelines.values().chain(indexes.values()).all(|entry| entry.report.ok),
+            pipelines,
+            indexes,
+        }
+    }
 }
 
 fn verdict(good: bool, body: impl Serialize) -> Response {
     (if good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body)).into_response()
 }
 
-async fn all(State(healths): Healths) -> Response {
-    let reports = |healths: &Vec<Health>| -> BTreeMap<String, Report> {
-        healths.iter().map(|health| (health.name().to_owned(), health.report())).collect()
-    };
-    let [pipelines, indexes] = healths.each_ref().map(reports);
-    let ok = pipelines.values().chain(indexes.values()).all(|report| report.ok);
-    verdict(ok, json!({"ok": ok, "pipelines": pipelines, "indexes": indexes}))
+async fn all(State(server): State<Arc<Server>>) -> Response {
+    let overview = server.overview();
+    verdict(overview.ok, overview)
 }
 
-async fn one(State(healths): Healths, Path(name): Path<String>) -> Result<Response, Refusal> {
-    let healths = || healths.iter().flatten();
-    let report = healths().find(|health| health.name() == name).map(Health::report).ok_or_else(|| {
-        Refusal::not_found("there is no such pipeline or index")
-            .with("names", healths().map(Health::name).collect::<Vec<_>>())
+async fn one(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Result<Response, Refusal> {
+    let Overview { mut pipelines, mut indexes, .. } = server.overview();
+    let entry = pipelines.remove(&name).or_else(|| indexes.remove(&name)).ok_or_else(|| {
+        let names = Vec::from_iter(pipelines.into_keys().chain(indexes.into_keys()));
+        Refusal::not_found("there is no such pipeline or index").with("names", names)
     })?;
-    Ok(verdict(report.ok, report))
+    Ok(verdict(entry.report.ok, entry))
 }
 
-async fn ready(State(healths): Healths) -> Response {
-    let waiting = healths
-        .iter()
-        .flatten()
-        .map(|health| (health.name(), health.report()))
-        .filter(|(_, report)| !report.ready);
-    let waiting: BTreeMap<_, _> = waiting.map(|(name, report)| (name, report.state)).collect();
+async fn ready(State(server): State<Arc<Server>>) -> Response {
+    let reports =
+        server.pipelines.iter().chain(server.index_healths()).map(|health| (health.name(), health.report()));
+    let waiting = BTreeMap::from_iter(
+        reports.filter(|(_, report)| !report.ready).map(|(name, report)| (name, report.state)),
+    );
     verdict(waiting.is_empty(), json!({"ready": waiting.is_empty(), "waiting": waiting}))
 }

@@ -2,33 +2,30 @@
 
 mod connection;
 mod feed;
+mod guard;
 mod health;
 mod logs;
+mod metrics;
+mod news;
 mod observer;
 mod pages;
 mod portal;
 mod reply;
 mod stacks;
+mod status;
+mod tables;
 
 pub use ipnet::IpNet;
 pub use observer::Observer;
+pub use tables::ServedTables;
 
-use axum::{
-    Router,
-    extract::{DefaultBodyLimit, Request, State},
-    http::{StatusCode, Uri, header},
-    middleware::{self, Next},
-    response::{IntoResponse, Response},
-};
+use axum::{Router, extract::DefaultBodyLimit, http::Uri, middleware};
 use counterfoil_core::Health;
 use counterfoil_index::Index;
+use counterfoil_net::Vitals;
 use reply::Refusal;
-use std::sync::Arc;
-use subtle::ConstantTimeEq;
+use std::{collections::BTreeMap, sync::Arc};
 use tokio::net::TcpListener;
-
-/// Room for a filter of 200,000 values.
-const MOST_REQUEST_BYTES: usize = 16 << 20;
 
 /// What one process serves.
 #[derive(Default)]
@@ -37,55 +34,66 @@ pub struct Server {
     pub pipelines: Vec<Health>,
     /// Each index, with the health of the pipeline that fills it, if one does.
     pub indexes: Vec<(Index, Option<Health>)>,
-    /// If set, every route but those of health wants this as `Authorization: Bearer` or `x-api-key`.
+    /// The tables that may be read, by their pipeline.
+    pub tables: BTreeMap<String, ServedTables>,
+    /// The chains, by name.
+    pub chains: BTreeMap<String, ServedChain>,
+    /// If set, every route but those of health and of public tables wants it.
     pub token: Option<String>,
+    /// The origins, such as `https://app.example`, whose pages may call the server. `*` stands for any.
+    pub cors: Vec<String>,
+}
+
+/// What the status page shows of a chain.
+#[derive(Clone, Default)]
+pub struct ServedChain {
+    /// The names of its pipelines.
+    pub pipelines: Vec<String>,
+    /// The servers that its blocks come from.
+    pub endpoints: Vec<Vitals>,
 }
 
 impl Server {
     /// Serves on `listener` until the future is dropped.
     pub async fn serve(self, listener: TcpListener) {
-        let mut routes = Router::new();
-        for (index, _) in &self.indexes {
+        connection::serve(listener, self.routes()).await;
+    }
+
+    /// Every route, behind its guard.
+    pub fn routes(self) -> Router {
+        let server = Arc::new(self);
+        let own = [health::routes(), metrics::routes(), news::routes(), status::routes(), tables::routes()];
+        let mut routes = own.into_iter().fold(Router::new(), Router::merge).with_state(server.clone());
+        for (index, _) in &server.indexes {
             let base = format!("/chains/{}", index.name());
             routes = routes.merge(feed::routes(&base, index));
             if index.kind() == counterfoil_evm::KIND {
                 routes = routes.merge(portal::routes(index));
             }
             // With one index, its pages are also where a client of a single chain expects them.
-            for base in [base.as_str()].into_iter().chain((self.indexes.len() == 1).then_some("")) {
+            for base in [base.as_str()].into_iter().chain((server.indexes.len() == 1).then_some("")) {
                 let pages =
                     if index.kind() == counterfoil_stacks::KIND { stacks::routes } else { logs::routes };
                 routes = routes.merge(pages(&format!("{base}/v1/index"), index));
             }
         }
-        routes = routes.fallback(not_found);
-        if let Some(token) = self.token {
-            routes = routes.layer(middleware::from_fn_with_state(Arc::from(token), authorize));
-        }
-        let index_healths = self.indexes.into_iter().filter_map(|(_, health)| health).collect();
-        let routes = routes
-            .merge(health::routes(self.pipelines, index_healths))
-            .layer(DefaultBodyLimit::max(MOST_REQUEST_BYTES));
-        // It never fails: errors of single connections are dealt with inside.
-        let _ = axum::serve(connection::Listener(listener), routes.with_state::<()>(()).into_make_service())
-            .await;
+        routes
+            .fallback(not_found)
+            .layer(DefaultBodyLimit::disable())
+            .layer(middleware::from_fn_with_state(server, guard::guard))
+            .with_state(())
     }
-}
 
-async fn authorize(State(token): State<Arc<str>>, request: Request, next: Next) -> Response {
-    let headers = request.headers();
-    let text = |name: &str| headers.get(name)?.to_str().ok();
-    let bearer = text("authorization")
-        .and_then(|value| value.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    // A Portal's clients send their key in a header of its own.
-    let given = bearer.map(|(_, given)| given).or(text("x-api-key"));
-    if given.is_some_and(|given| given.trim().as_bytes().ct_eq(token.as_bytes()).into()) {
-        return next.run(request).await;
+    fn index_healths(&self) -> impl Iterator<Item = &Health> {
+        self.indexes.iter().filter_map(|(_, health)| health.as_ref())
     }
-    let refusal =
-        Refusal::new(StatusCode::UNAUTHORIZED, "AUTHENTICATION_ERROR", "this route needs the server's token");
-    ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response()
+
+    fn pipeline(&self, name: &str) -> Result<&Health, Refusal> {
+        self.pipelines
+            .iter()
+            .find(|health| health.name() == name)
+            .ok_or_else(|| Refusal::not_found("there is no such pipeline"))
+    }
 }
 
 async fn not_found(uri: Uri) -> Refusal {

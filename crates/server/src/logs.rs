@@ -6,7 +6,7 @@ use crate::{
 };
 use axum::{
     Router,
-    extract::{RawQuery, State, rejection::BytesRejection},
+    extract::{RawQuery, State},
     response::Response,
     routing::get,
 };
@@ -47,9 +47,9 @@ async fn by_query(State(index): State<Index>, RawQuery(query): RawQuery) -> Resu
 async fn by_body(
     State(index): State<Index>,
     RawQuery(query): RawQuery,
-    body: Result<Bytes, BytesRejection>,
+    body: Bytes,
 ) -> Result<Response, Refusal> {
-    logs(&index, &String::from_utf8_lossy(&body?), Parameters::new(query.as_deref())).await
+    logs(&index, &String::from_utf8_lossy(&body), Parameters::new(query.as_deref())).await
 }
 
 async fn logs(index: &Index, filter: &str, mut parameters: Parameters<'_>) -> Result<Response, Refusal> {

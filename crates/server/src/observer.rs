@@ -4,7 +4,7 @@ use crate::{connection, reply::Refusal};
 use axum::{
     Json, Router,
     body::{Body, to_bytes},
-    extract::{ConnectInfo, Request, State},
+    extract::{Extension, Request, State},
     http::{Method, StatusCode, header},
 };
 use counterfoil_core::Error;
@@ -34,18 +34,13 @@ impl Observer {
     /// Serves on `listener` until the future is dropped.
     pub async fn serve(self, listener: TcpListener) {
         let routes = Router::new().fallback(receive).with_state(Arc::new((self, Semaphore::new(4))));
-        // It never fails: errors of single connections are dealt with inside.
-        let _ = axum::serve(
-            connection::Listener(listener),
-            routes.into_make_service_with_connect_info::<connection::Peer>(),
-        )
-        .await;
+        connection::serve(listener, routes).await;
     }
 }
 
 async fn receive(
     State(shared): Shared,
-    ConnectInfo(peer): ConnectInfo<connection::Peer>,
+    Extension(peer): Extension<connection::Peer>,
     request: Request,
 ) -> Result<Json<Value>, Refusal> {
     let ((observer, turns), (parts, body)) = (&*shared, request.into_parts());

@@ -149,7 +149,7 @@ pub(crate) async fn page(
     let prepared = index.prepare(filter)?;
     let snapshot = match index.snapshot() {
         // With no block yet, the page claims no height at all.
-        Err(Error::Unavailable(_)) => {
+        Err(Error::Unavailable(_)) if index.archive_report().is_none() => {
             let mut json = Json::default();
             write_end(json.raw("{\"").raw(list.key).raw("\":["), &list, &window, window.cursor, None, None);
             return answer("application/json", json.0);

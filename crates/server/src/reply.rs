@@ -2,7 +2,6 @@
 
 use axum::{
     Json,
-    extract::rejection::BytesRejection,
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
@@ -54,14 +53,6 @@ impl From<Error> for Refusal {
             }
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", error),
         }
-    }
-}
-
-impl From<BytesRejection> for Refusal {
-    fn from(rejection: BytesRejection) -> Self {
-        let message =
-            format!("{}. A body may be up to {} MiB", rejection.body_text(), crate::MOST_REQUEST_BYTES >> 20);
-        Self::new(rejection.status(), "VALIDATION_ERROR", message)
     }
 }
 

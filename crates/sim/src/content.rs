@@ -108,7 +108,7 @@ fn skewed(rng: &mut Rng, bound: u64) -> u64 {
 }
 
 /// The same random-looking word for the same kind and number.
-fn numbered(kind: u64, number: u64) -> B256 {
+pub(crate) fn numbered(kind: u64, number: u64) -> B256 {
     random_word(&mut Rng::with_seed(Rng::with_seed(kind << 56 | number).u64(..)))
 }
 

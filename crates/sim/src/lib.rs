@@ -4,6 +4,7 @@
 
 mod chain;
 mod content;
+pub mod dex;
 mod node;
 mod portal;
 mod recording;

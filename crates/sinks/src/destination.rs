@@ -1,7 +1,8 @@
 //! A sink as a config names it.
 
 use crate::{TableSink, Tables, shared::redact};
-use counterfoil_core::{Error, Result};
+use counterfoil_core::{Error, Result, table::TableReader};
+use std::sync::Arc;
 use std::{
     fmt,
     path::{Path, PathBuf},
@@ -67,6 +68,26 @@ impl Destination {
                     "this build has no support for {self}. Turn on its cargo feature"
                 )))
             }
+        }
+    }
+
+    /// Whether it has transactions, which webhooks need.
+    pub fn has_transactions(&self) -> bool {
+        matches!(self, Self::Sqlite(_) | Self::Postgres { .. })
+    }
+
+    /// What reads its tables for others, if anything can.
+    pub fn reader(&self) -> Option<Arc<dyn TableReader>> {
+        match self {
+            #[cfg(feature = "sqlite")]
+            Self::Sqlite(path) => Some(Arc::new(crate::sqlite::reader::Reader::new(path.clone()))),
+            #[cfg(feature = "postgres")]
+            Self::Postgres { url, schema } => {
+                Some(Arc::new(crate::postgres::reader::Reader::new(url, schema.clone()).ok()?))
+            }
+            #[cfg(feature = "clickhouse")]
+            Self::ClickHouse(url) => Some(Arc::new(crate::clickhouse::reader::Reader::new(url).ok()?)),
+            _ => None,
         }
     }
 

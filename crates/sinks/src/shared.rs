@@ -1,14 +1,25 @@
 //! What the sinks have in common: who may write a table, locks, and quoting.
 
 use counterfoil_core::{
-    Checkpoint, Error, OwnedTable, Position, Result, Tally,
+    Checkpoint, Error, OwnedTable, Position, Question, Result, Tally,
     table::{Column, ColumnType, REJECTS_TABLE, Schema},
 };
-use std::ops::RangeInclusive;
+use std::sync::{Arc, LazyLock};
 use url::Url;
 
 /// Each pipeline's checkpoint, in a database.
 pub(crate) const CHECKPOINTS: &str = "_counterfoil_checkpoints";
+
+/// Long lists of contracts, each under its digest.
+pub(crate) const LISTS: &str = "_counterfoil_lists";
+/// The rows of a query for one value.
+pub(crate) static ONE_TEXT: LazyLock<Arc<Schema>> = LazyLock::new(|| {
+    Arc::new(Schema {
+        name: String::new(),
+        columns: vec![Column::new("", ColumnType::Text)],
+        key: Vec::new(),
+    })
+});
 
 /// A table's columns, each as `name type`, and its primary key.
 #[derive(Debug, Default, PartialEq)]
@@ -49,14 +60,17 @@ impl Ownership<'_> {
     /// have, unless a handler keeps it.
     pub fn check(&self, table: &str, found: Option<&Found>, wanted: Option<Shape>) -> Result<()> {
         // SQLite, and some file systems, take `Sales` and `sales` for one name.
-        let is_named = |owned: &OwnedTable| owned.name.eq_ignore_ascii_case(table);
+        let has_it = |checkpoint: &&Checkpoint| {
+            checkpoint.question.table_names().any(|name| name.eq_ignore_ascii_case(table))
+        };
+        let receipt = self.stored().filter(has_it);
         let mut others = self.checkpoints.iter().filter(|checkpoint| checkpoint.pipeline != self.pipeline);
-        if let Some(owner) = others.find(|other| other.question.tables.iter().any(is_named)) {
+        if let Some(owner) = others.find(has_it) {
             return Err(taken(table, &owner.pipeline));
         }
         let cure = "Nothing was changed. Give this table another name, or drop that one";
         match (found, wanted) {
-            (None, _) if self.stored().is_some_and(|stored| stored.trail.tally().events > 0) => Err(
+            (None, _) if receipt.is_some_and(|stored| stored.trail.tally().events > 0) => Err(
                 Error::NeedsReset(format!("the table `{table}` is gone, though its receipt is still stored")),
             ),
             (Some(found), Some(wanted)) if found.shape != wanted => Err(Error::Refused(format!(
@@ -64,7 +78,7 @@ impl Ownership<'_> {
                 found.shape.describe(),
                 wanted.describe(),
             ))),
-            (Some(found), _) if found.has_rows && self.stored().is_none() => Err(Error::Refused(format!(
+            (Some(found), _) if found.has_rows && receipt.is_none() => Err(Error::Refused(format!(
                 "the table `{table}` already exists, and holds rows that have no receipt. {cure}"
             ))),
             _ => Ok(()),
@@ -90,22 +104,35 @@ pub(crate) struct Positioned<'a> {
     pub index_column: &'a str,
     /// Set for the rejects, where pipelines share one table.
     pub pipeline: Option<&'a str>,
+    question: &'a Question,
 }
 
 impl<'a> Positioned<'a> {
     /// The checkpoint's tables of events, and its rejects.
     pub fn all(checkpoint: &'a Checkpoint) -> impl Iterator<Item = Self> {
-        let events = checkpoint.question.tables.iter().filter_map(|owned| {
+        let question = &checkpoint.question;
+        let events = question.tables.iter().filter_map(|owned| {
             let [height_column, index_column] = owned.position_columns.as_ref()?;
-            Some(Self { table: &owned.name, height_column, index_column, pipeline: None })
+            Some(Self { table: &owned.name, height_column, index_column, pipeline: None, question })
         });
-        let pipeline = Some(checkpoint.pipeline.as_str());
-        events.chain([Self {
-            table: &REJECTS_TABLE.name,
-            height_column: "block_number",
-            index_column: "event_index",
-            pipeline,
-        }])
+        events.chain([Self::rejects(checkpoint)])
+    }
+
+    pub fn rejects(Checkpoint { pipeline, question, .. }: &'a Checkpoint) -> Self {
+        let (height_column, index_column) = ("block_number", "event_index");
+        Self { table: &REJECTS_TABLE.name, height_column, index_column, pipeline: Some(pipeline), question }
+    }
+
+    /// An SQL condition for the rejects of the tables that `question` lacks.
+    pub fn not_of(&self, question: &Question) -> String {
+        format!("{} AND NOT {}", self.condition(">=", 0), Self::is_of(question))
+    }
+
+    fn is_of(question: &Question) -> String {
+        format!(
+            "table_name IN ({}'')",
+            String::from_iter(question.selections.keys().map(|name| literal(name) + ", "))
+        )
     }
 
     /// An SQL condition for the rows whose height stands in `relation`, such as `>=`, to `height`.
@@ -117,8 +144,11 @@ impl<'a> Positioned<'a> {
     /// A query, on the table that SQL knows as `from`, for the count of the rows at or below `height` and
     /// the height and index of the last. It gives no row if there are none.
     pub fn tally_sql(&self, from: &str, height: u64) -> String {
-        let (rows, height, index) =
+        let (mut rows, height, index) =
             (self.condition("<=", height), quoted(self.height_column), quoted(self.index_column));
+        if self.pipeline.is_some() && !self.question.coverage.is_empty() {
+            rows += &format!(" AND {}", Self::is_of(self.question));
+        }
         format!(
             "SELECT coalesce((SELECT count(*) FROM {from} WHERE {rows}), 0), {height}, {index} FROM {from} \
              WHERE {rows} ORDER BY {height} DESC, {index} DESC LIMIT 1"
@@ -184,15 +214,15 @@ pub(crate) fn percent_decoded(text: &str) -> String {
     percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
-/// A query for each column of the rows at `heights`, as `show` puts it, from the table that SQL knows as `from`.
-pub(crate) fn select_sql(
-    schema: &Schema,
-    from: &str,
-    heights: &RangeInclusive<u64>,
-    show: impl Fn(ColumnType, String) -> String,
-) -> String {
-    let columns =
-        Vec::from_iter(schema.columns.iter().map(|column| show(column.ty, quoted(&column.name)))).join(", ");
-    let height = quoted(&schema.columns[schema.key[0]].name);
-    format!("SELECT {columns} FROM {from} WHERE {height} BETWEEN {} AND {}", heights.start(), heights.end())
+/// The tables that a writer claims, each with its schema unless a handler keeps it; and its tables of events.
+#[allow(clippy::type_complexity)]
+pub(crate) fn claims(
+    tables: Vec<(OwnedTable, Option<Arc<Schema>>)>,
+    first: &Checkpoint,
+    dialect: crate::sql::Dialect,
+) -> (Vec<(String, Option<Arc<Schema>>)>, Vec<Arc<Schema>>) {
+    let events = Vec::from_iter(tables.iter().filter_map(|(_, schema)| schema.clone()));
+    let derived = crate::upkeep::schemas(&first.question, &events, dialect);
+    let derived = derived.into_iter().map(|schema| (schema.name.clone(), Some(schema)));
+    (tables.into_iter().map(|(owned, schema)| (owned.name, schema)).chain(derived).collect(), events)
 }

@@ -16,7 +16,7 @@ pub use filter::{Filter, Selector, StacksCatalog};
 pub use inbox::Inbox;
 pub use push::{Pushed, read_archive_line};
 pub use secondlayer::Secondlayer;
-pub use tables::{StacksDecoder, StacksTable};
+pub use tables::{EntryTables, StacksDecoder, StacksTable};
 pub use typed::{Activity, Call, Event, TypedDecoder};
 pub use wire::clarity::Value;
 

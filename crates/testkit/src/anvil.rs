@@ -55,15 +55,26 @@ impl Anvil {
 
     /// Compiles OpenZeppelin's ERC-20 and deploys it, with its whole supply at `owner`. Returns its address.
     pub async fn deploy_erc20(&self, owner: &Value) -> Value {
-        let (folder, modules) = (tempfile::tempdir().expect("a folder"), tool("anvil").join("node_modules"));
-        std::fs::write(folder.path().join("Token.sol"), ERC20_SOURCE).expect("the source");
-        let mut solc = Command::new(modules.join(".bin/solcjs"));
-        output(
-            solc.args(["--bin", "--base-path", ".", "Token.sol", "--include-path"])
-                .arg(&modules)
-                .current_dir(folder.path()),
-        );
-        let code = std::fs::read_to_string(folder.path().join("Token_sol_Token.bin")).expect("the bytecode");
-        self.transact(json!({"from": owner, "gas": "0x1000000", "data": format!("0x{code}")})).await["contractAddress"].take()
+        self.deploy(owner, &compile("Token", ERC20_SOURCE)).await
     }
+
+    /// Deploys `code`, which is hex, and returns its address.
+    pub async fn deploy(&self, owner: &Value, code: &str) -> Value {
+        let data = format!("0x{}", code.trim_start_matches("0x"));
+        self.transact(json!({"from": owner, "gas": "0x1000000", "data": data})).await["contractAddress"]
+            .take()
+    }
+}
+
+/// The bytecode of the contract called `name` in `source`.
+pub fn compile(name: &str, source: &str) -> String {
+    let (folder, modules) = (tempfile::tempdir().expect("a folder"), tool("anvil").join("node_modules"));
+    std::fs::write(folder.path().join("Source.sol"), source).expect("the source");
+    let mut solc = Command::new(modules.join(".bin/solcjs"));
+    output(
+        solc.args(["--bin", "--base-path", ".", "Source.sol", "--include-path"])
+            .arg(&modules)
+            .current_dir(folder.path()),
+    );
+    std::fs::read_to_string(folder.path().join(format!("Source_sol_{name}.bin"))).expect("the bytecode")
 }

@@ -2,20 +2,26 @@
 //! started on loopback, and stopped when dropped. Every function here panics rather than fail.
 
 mod anvil;
+mod browser;
 mod clickhouse;
 mod postgres;
 mod project;
 mod proxy;
+mod receiver;
+mod s3;
 mod store;
 mod tools;
 
-pub use anvil::Anvil;
+pub use anvil::{Anvil, compile};
+pub use browser::Browser;
 pub use clickhouse::ClickHouseServer;
 pub use postgres::PostgresServer;
 pub use project::{Finished, Project, Running};
 pub use proxy::{HttpProxy, Passage, TcpProxy, TlsProxy};
+pub use receiver::Receiver;
+pub use s3::S3Server;
 pub use store::{Kind, Row, Store, transfer_rows};
-pub use tools::{Certificates, free_port, repository, tool};
+pub use tools::{Certificates, free_port, judge, repository, tool};
 
 use std::time::{Duration, Instant};
 

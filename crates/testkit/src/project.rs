@@ -45,6 +45,14 @@ impl Project {
         self.write("counterfoil.toml", format!("listen = \"127.0.0.1:{}\"\n{text}", self.port));
     }
 
+    /// Adds `text` to the end of the config.
+    pub fn append(&self, text: &str) {
+        self.write(
+            "counterfoil.toml",
+            std::fs::read_to_string(self.path("counterfoil.toml")).expect("a config") + text,
+        );
+    }
+
     /// Replaces `old` with `new` in the config.
     pub fn edit(&self, old: &str, new: &str) {
         let text = std::fs::read_to_string(self.path("counterfoil.toml")).expect("a config");

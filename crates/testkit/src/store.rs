@@ -151,9 +151,11 @@ impl Store {
             serde_json::from_str(&output(&mut python)).expect("JSON rows")
         } else {
             let column = |name: &&str| match (*name, self.kind) {
-                ("block_timestamp", Kind::Sqlite) => "unixepoch(block_timestamp)".into(),
-                ("block_timestamp", Kind::Postgres) => "extract(epoch FROM block_timestamp)::bigint".into(),
-                ("block_timestamp", _) => "toUnixTimestamp(block_timestamp)".into(),
+                ("block_timestamp" | "day" | "hour", Kind::Sqlite) => format!("unixepoch(\"{name}\")"),
+                ("block_timestamp" | "day" | "hour", Kind::Postgres) => {
+                    format!("extract(epoch FROM \"{name}\")::bigint")
+                }
+                ("block_timestamp" | "day" | "hour", _) => format!("toUnixTimestamp(\"{name}\")"),
                 _ => format!("t.\"{name}\""),
             };
             self.try_query(&format!(
@@ -185,13 +187,23 @@ impl Store {
 
     /// Waits until the table `transfers` holds exactly the transfers of `chain`.
     pub async fn converge_on(&self, chain: &Chain) {
-        let expected = transfer_rows(chain);
+        self.converge("transfers", TRANSFER_COLUMNS, transfer_rows(chain)).await;
+    }
+
+    /// Waits until these `columns` of `table` are exactly `expected`, in any order.
+    pub async fn converge(&self, table: &str, columns: &str, mut expected: Vec<Row>) {
+        expected.sort();
         eventually(async || {
-            let rows = self.try_select("transfers", TRANSFER_COLUMNS).await?;
+            let mut rows = self.try_select(table, columns).await?;
+            rows.sort();
             let differing =
                 (0..rows.len().max(expected.len())).find(|&row| rows.get(row) != expected.get(row));
             differing.map_or(Ok(()), |row| {
-                Err(format!("row {row} is {:?}, and should be {:?}", rows.get(row), expected.get(row)))
+                Err(format!(
+                    "row {row} of {table} is {:?}, and should be {:?}",
+                    rows.get(row),
+                    expected.get(row)
+                ))
             })
         })
         .await;

@@ -27,6 +27,15 @@ pub(crate) fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).expect("text")
 }
 
+/// What `scripts/judge.py` makes of `given`. It panics if that finds a fault.
+pub fn judge(kind: &str, given: &serde_json::Value) -> serde_json::Value {
+    let input = tempfile::NamedTempFile::new().expect("a file");
+    std::fs::write(&input, given.to_string()).expect("a file");
+    let mut python = Command::new(tool("judges").join("bin/python"));
+    python.arg(repository().join("scripts/judge.py")).arg(kind).stdin(input.reopen().expect("a file"));
+    serde_json::from_str(&output(&mut python)).expect("JSON")
+}
+
 /// A port that nothing listens on. It lies below the range that the system hands out by itself, so it
 /// stays free while its server restarts.
 pub fn free_port() -> u16 {

@@ -1,10 +1,11 @@
 //! Filling a table's columns, row by row.
 
-use super::{Chunk, ColumnType, Schema};
+use super::{Chunk, ColumnType, Schema, Wide};
 use arrow_array::{
     ArrayRef,
     builder::{BooleanBuilder, FixedSizeBinaryBuilder, Int64Builder, LargeStringBuilder},
 };
+use ruint::aliases::U256;
 use std::{borrow::Cow, sync::Arc};
 
 /// A value on its way into a column.
@@ -24,6 +25,24 @@ pub enum Cell<'a> {
     Text(Cow<'a, str>),
 }
 
+impl Cell<'_> {
+    /// Its plain text in a column of the type `ty`, unless it is null.
+    pub fn text(&self, ty: ColumnType) -> Option<Cow<'_, str>> {
+        Some(match self {
+            Self::Null => return None,
+            Self::Bool(value) => u8::from(*value).to_string().into(),
+            Self::Int(number) => number.to_string().into(),
+            Self::Wide(word) => {
+                Wide { bits: U256::from_be_bytes(*word), signed: matches!(ty, ColumnType::Int(_)) }
+                    .to_string()
+                    .into()
+            }
+            Self::Hex(bytes) => const_hex::encode_prefixed(bytes).into(),
+            Self::Text(text) => Cow::Borrowed(text),
+        })
+    }
+}
+
 enum ColumnBuilder {
     Bool(BooleanBuilder),
     Int(Int64Builder),
@@ -36,6 +55,7 @@ pub struct ChunkBuilder {
     schema: Arc<Schema>,
     columns: Vec<ColumnBuilder>,
     hex: Vec<u8>,
+    has_room: bool,
 }
 
 impl ChunkBuilder {
@@ -50,7 +70,16 @@ impl ChunkBuilder {
             _ => ColumnBuilder::Int(Int64Builder::with_capacity(rows)),
         };
         let columns = schema.columns.iter().map(|column| builder(column.ty)).collect();
-        Self { schema, columns, hex: Vec::new() }
+        Self { schema, columns, hex: Vec::new(), has_room: rows > 0 }
+    }
+
+    /// Makes room for about `rows`, if it was made with none and is still empty.
+    #[inline]
+    pub fn expect(&mut self, rows: usize) -> &mut Self {
+        if !self.has_room {
+            *self = Self::new(self.schema.clone(), rows.max(1));
+        }
+        self
     }
 
     /// Adds a row.
@@ -59,6 +88,7 @@ impl ChunkBuilder {
     /// If the cells do not fit the schema's columns, which is a bug in the decoder.
     pub fn push(&mut self, row: &[Cell<'_>]) {
         assert_eq!(row.len(), self.columns.len(), "a row has one cell for each column");
+        self.has_room = true;
         for (column, cell) in self.columns.iter_mut().zip(row) {
             match (column, cell) {
                 (ColumnBuilder::Bool(column), Cell::Bool(value)) => column.append_value(*value),

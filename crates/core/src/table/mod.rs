@@ -1,19 +1,36 @@
 //! Tables as every sink sees them: a schema, and rows in columnar batches.
 
 mod builder;
+mod coverage;
+mod derived;
 mod fingerprint;
+mod members;
+mod plan;
 mod rows;
+mod select;
+mod sieve;
 mod text;
+mod value;
 mod wide;
 
 pub use builder::{Cell, ChunkBuilder};
-pub use fingerprint::{Fingerprint, Fingerprinter, hash};
-pub use rows::{Chunk, ColumnView, REJECTS_TABLE, Reject, RejectLog, Rows, Value};
+pub use coverage::{ContractList, Contracts, Coverage, Reach};
+pub use derived::{
+    Addend, Amount, Delta, Deltas, Derived, FEEDS_COLUMN, Key, Latest, Period, Sum, TOTAL_COLUMN, Total,
+};
+pub use fingerprint::{Fingerprint, hash};
+pub use plan::{Recall, TablePlan};
+pub use rows::{Chunk, REJECTS_TABLE, Reject, RejectLog, Rows};
+pub use select::{Relation, Select, Selected, TableReader};
+pub use sieve::{ChainTables, Gate, RecordSource, Sieve, TableOutline, Wanted};
 pub use text::{escape, unescape};
+pub use value::{ColumnView, TextRows, Value, format_time, parse_time};
 pub use wide::Wide;
 
 use crate::OwnedTable;
 use heck::ToSnakeCase;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 /// Bookkeeping tables and columns start with this.
 pub const RESERVED_PREFIX: &str = "_counterfoil_";
@@ -28,7 +45,8 @@ pub const LATEST_TIME: u64 = 253_402_300_799;
 const SYSTEM_COLUMNS: [&str; 6] = ["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
 
 /// What a column holds. Each sink maps these to types that hold every value exactly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ColumnType {
     /// True or false.
     Bool,
@@ -47,6 +65,8 @@ pub enum ColumnType {
 impl ColumnType {
     /// A height or an index: never negative, and always within 64 signed bits.
     pub const ORDINAL: Self = Self::Uint(63);
+    /// A sum's total, which may outgrow even 256 bits.
+    pub const TOTAL: Self = Self::Int(384);
 
     /// Whether this is an integer that can outgrow 64 signed bits.
     pub fn is_wide(self) -> bool {
@@ -55,22 +75,37 @@ impl ColumnType {
 }
 
 /// One column of a table.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     /// Its name.
     pub name: String,
     /// What it holds.
     pub ty: ColumnType,
     /// Whether a row may have no value here.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub nullable: bool,
+    /// Whether it is text that someone wrote, and so has a letter case of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_prose: bool,
+    /// Whether a value may be too long for an ordinary index.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unbounded: bool,
     /// What a reader could not guess from the name, for the column's comment.
+    #[serde(skip)]
     pub note: Option<&'static str>,
 }
 
 impl Column {
     /// A column that always has a value.
     pub fn new(name: impl Into<String>, ty: ColumnType) -> Self {
-        Self { name: name.into(), ty, nullable: false, note: None }
+        Self {
+            name: name.into(),
+            ty,
+            nullable: false,
+            is_prose: false,
+            is_unbounded: ty == ColumnType::Json,
+            note: None,
+        }
     }
 }
 
@@ -89,6 +124,39 @@ impl Schema {
     /// The names of the primary key's columns.
     pub fn key_names(&self) -> impl Iterator<Item = &str> {
         self.key.iter().map(|&column| self.columns[column].name.as_str())
+    }
+
+    /// The column called `name`, as a checkpoint records it. Fails, listing the choices, if there is none.
+    pub fn column(&self, name: &str) -> Result<Column, String> {
+        let named = |name: &str| self.columns.iter().find(|column| column.name == name);
+        let column = named(name.trim()).or_else(|| named(&name.to_snake_case())).ok_or_else(|| {
+            let names = Vec::from_iter(self.columns.iter().map(|column| column.name.as_str()));
+            format!("`{}` has no column `{name}`; it has {}", self.name, names.join(", "))
+        })?;
+        Ok(Column { note: None, ..column.clone() })
+    }
+
+    /// The same table with only its key and the columns called `names`.
+    pub fn project<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Arc<Self> {
+        let mut columns = Vec::from_iter(self.key.iter().map(|&place| self.columns[place].clone()));
+        for name in names {
+            let is_new = columns.iter().all(|column| column.name != name);
+            columns.extend(self.columns.iter().find(|column| is_new && column.name == name).cloned());
+        }
+        Arc::new(Self { name: self.name.clone(), columns, key: (0..self.key.len()).collect() })
+    }
+
+    /// Calls the column `old` by the name `new`.
+    pub fn rename(&mut self, old: &str, new: &str) -> Result<(), String> {
+        let old = self.column(old)?.name;
+        if old != new && free_column_name(new, 0, &self.columns)? != new {
+            return Err(format!("`{new}` is taken, or is not in snake_case. Name the column otherwise"));
+        }
+        self.columns
+            .iter_mut()
+            .filter(|column| column.name == old)
+            .for_each(|column| column.name = new.into());
+        Ok(())
     }
 
     /// How a checkpoint records this table.

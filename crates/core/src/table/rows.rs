@@ -1,11 +1,8 @@
 //! The batch that every built-in sink takes.
 
-use super::{Cell, ChunkBuilder, Column, ColumnType, Schema, Wide, escape};
+use super::{Cell, ChunkBuilder, Column, ColumnType, ColumnView, Schema, Value, escape};
 use crate::{Batch, Position, Tally};
-use arrow_array::{
-    Array, ArrayRef, BooleanArray, FixedSizeBinaryArray, Int64Array, LargeStringArray, cast::AsArray,
-};
-use ruint::aliases::U256;
+use arrow_array::{Array, ArrayRef, Int64Array, cast::AsArray};
 use std::sync::{
     Arc, LazyLock,
     atomic::{AtomicU64, Ordering::Relaxed},
@@ -90,7 +87,7 @@ impl Reject {
 }
 
 /// Rows of one table in chain order, as Arrow arrays: `Boolean`, `Int64` (times and narrow integers),
-/// `FixedSizeBinary(32)` (wide integers) or `LargeUtf8`.
+/// `FixedSizeBinary(32)` (wide integers) or `LargeUtf8`. Rows that were read back from a sink are all `LargeUtf8`.
 #[derive(Clone, Debug)]
 pub struct Chunk {
     /// The table.
@@ -111,66 +108,37 @@ impl Chunk {
         columns.map(|(column, array)| ColumnView::new(column.ty, array)).collect()
     }
 
+    /// The column called `name`.
+    ///
+    /// # Panics
+    /// If there is none.
+    pub fn view(&self, name: &str) -> ColumnView<'_> {
+        let place =
+            self.schema.columns.iter().position(|column| column.name == name).expect("a checked column");
+        ColumnView::new(self.schema.columns[place].ty, &self.arrays[place])
+    }
+
+    /// The place in the chain of the event in `row`.
+    pub fn position(&self, row: usize) -> Position {
+        let part =
+            |part: usize| match ColumnView::new(ColumnType::ORDINAL, &self.arrays[self.schema.key[part]])
+                .get(row)
+            {
+                Value::Int(number) => number as u64,
+                _ => 0,
+            };
+        Position { height: part(0), index: part(1) }
+    }
+
+    /// The heights of its first row and its last. It must not be empty.
+    pub fn heights(&self) -> std::ops::RangeInclusive<u64> {
+        self.position(0).height..=self.position(self.row_count() - 1).height
+    }
+
     fn tally(&self, height: u64) -> Tally {
-        let key = |part: usize| -> &Int64Array { self.arrays[self.schema.key[part]].as_primitive() };
-        let rows = key(0).values().partition_point(|&at| at as u64 <= height);
-        let position = |row| Position { height: key(0).value(row) as u64, index: key(1).value(row) as u64 };
-        Tally { last: rows.checked_sub(1).map(position), events: rows as u64, rejects: 0 }
-    }
-}
-
-/// One column of a [`Chunk`].
-pub struct ColumnView<'a>(Typed<'a>);
-
-enum Typed<'a> {
-    Bool(&'a BooleanArray),
-    Int(&'a Int64Array),
-    Time(&'a Int64Array),
-    Wide(&'a FixedSizeBinaryArray, bool),
-    Text(&'a LargeStringArray),
-}
-
-/// A value read from a column.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Value<'a> {
-    /// No value.
-    Null,
-    /// True or false.
-    Bool(bool),
-    /// An integer that always fits 64 signed bits.
-    Int(i64),
-    /// Seconds since 1970.
-    Time(i64),
-    /// A wider integer.
-    Wide(Wide),
-    /// Text or JSON.
-    Text(&'a str),
-}
-
-impl<'a> ColumnView<'a> {
-    fn new(ty: ColumnType, array: &'a ArrayRef) -> Self {
-        Self(match ty {
-            ColumnType::Bool => Typed::Bool(array.as_boolean()),
-            ColumnType::Text | ColumnType::Json => Typed::Text(array.as_string()),
-            ColumnType::Time => Typed::Time(array.as_primitive()),
-            _ if ty.is_wide() => Typed::Wide(array.as_fixed_size_binary(), matches!(ty, ColumnType::Int(_))),
-            _ => Typed::Int(array.as_primitive()),
-        })
-    }
-
-    /// The value in `row`.
-    #[inline]
-    pub fn get(&self, row: usize) -> Value<'a> {
-        match self.0 {
-            Typed::Bool(array) if array.is_valid(row) => Value::Bool(array.value(row)),
-            Typed::Int(array) if array.is_valid(row) => Value::Int(array.value(row)),
-            Typed::Time(array) if array.is_valid(row) => Value::Time(array.value(row)),
-            Typed::Text(array) if array.is_valid(row) => Value::Text(array.value(row)),
-            Typed::Wide(array, signed) if array.is_valid(row) => {
-                Value::Wide(Wide { bits: U256::from_be_slice(array.value(row)), signed })
-            }
-            _ => Value::Null,
-        }
+        let heights: &Int64Array = self.arrays[self.schema.key[0]].as_primitive();
+        let rows = heights.values().partition_point(|&at| at as u64 <= height);
+        Tally { last: rows.checked_sub(1).map(|row| self.position(row)), events: rows as u64, rejects: 0 }
     }
 }
 

@@ -13,6 +13,12 @@ pub struct Wide {
 }
 
 impl Wide {
+    /// The number that `text` spells in decimal.
+    pub fn parse(text: &str, signed: bool) -> Option<Self> {
+        let magnitude = U256::from_str_radix(text.strip_prefix('-').unwrap_or(text), 10).ok()?;
+        Some(Self { bits: if text.starts_with('-') { magnitude.wrapping_neg() } else { magnitude }, signed })
+    }
+
     /// Whether it is below zero.
     pub fn is_negative(&self) -> bool {
         self.signed && self.bits.bit(255)

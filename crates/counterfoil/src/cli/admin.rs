@@ -134,7 +134,7 @@ pub async fn rewind(config_path: &Path, target: Target, height: u64) -> Result<(
     Ok(())
 }
 
-pub async fn reset(config_path: &Path, target: Target) -> Result<(), Exit> {
+pub async fn reset(config_path: &Path, target: Target, only: Vec<String>) -> Result<(), Exit> {
     let mut opened = Opened::new(config_path, target)?;
     let name = opened.target.name.clone();
     let stored = match opened.stored().await {
@@ -146,8 +146,20 @@ pub async fn reset(config_path: &Path, target: Target) -> Result<(), Exit> {
         Err(Error::Damaged(_)) if matches!(opened.store, Store::Index(_)) => None,
         stored => stored.map_err(|error| opened.failure(error))?,
     };
-    let tables: Vec<_> =
-        stored.iter().flat_map(|stored| &stored.question.tables).map(|table| table.name.as_str()).collect();
+    let mut tables =
+        Vec::from_iter(stored.iter().flat_map(|stored| stored.question.table_names()).map(str::to_owned));
+    if let Some(unknown) = only.iter().find(|table| !tables.contains(table)) {
+        return Err(Exit::Failed(format!(
+            "{name} has no stored table `{unknown}`; it has {}",
+            tables.join(", ")
+        )));
+    }
+    if let Some(stored) = stored.as_ref().filter(|_| !only.is_empty()) {
+        if stored.question.coverage.is_empty() {
+            return Err(Exit::Failed(format!("{name} can only be reset as a whole. Leave out --table")));
+        }
+        tables = stored.question.with_dependents(only.clone());
+    }
     let what = if tables.is_empty() {
         opened.place.clone()
     } else {
@@ -155,15 +167,18 @@ pub async fn reset(config_path: &Path, target: Target) -> Result<(), Exit> {
     };
     let events = stored
         .as_ref()
+        .filter(|_| only.is_empty())
         .map(|stored| format!(", with {} events", stored.trail.tally().events))
         .unwrap_or_default();
     opened.confirm(&format!("Drop {what}{events}?"))?;
     let dropped = match (&mut opened.store, &stored) {
-        (Store::Sink(sink), Some(stored)) => sink.reset(stored).await,
+        (Store::Sink(sink), Some(stored)) if only.is_empty() => sink.reset(stored).await,
+        (Store::Sink(sink), Some(stored)) => sink.drop_tables(stored, &tables).await,
         (Store::Sink(_), None) => Ok(()),
         (Store::Index(index), _) => index.reset().await,
     };
     dropped.map_err(|error| opened.failure(error))?;
-    say(format!("{name}: dropped {what}. The next run starts over"));
+    let next = if only.is_empty() { "starts over" } else { "backfills whichever of them the config has" };
+    say(format!("{name}: dropped {what}. The next run {next}"));
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use crate::{Exit, config::Config, run, say};
 use clap::Args;
-use counterfoil_net::{Method, Remote, fetch};
+use counterfoil_net::{Method, Remote};
 use counterfoil_sim::{
     Chain, Node, Rng, TOKEN, TRANSFER_SIGNATURE, mainnet,
     stacks::{self, Account, Block, MARKET, Tx},
@@ -43,7 +43,7 @@ pub async fn run(options: Options) -> Result<(), Exit> {
     say(format!(
         "Two simulated chains are running. The EVM one forks every few seconds, and the marketplace on the\n\
          Stacks one soon goes quiet. Counterfoil follows them with this config:\n\n{text}\n\
-         Try, in another terminal:\n\n  \
+         Open http://{address}/ in a browser, or try in another terminal:\n\n  \
          curl http://{address}/health/market\n  \
          curl 'http://{address}/chains/stacks/v1/index/contract-calls?function_name={}&limit=2'\n  \
          sqlite3 {} 'SELECT * FROM transfers ORDER BY block_number DESC LIMIT 3'\n\n\
@@ -53,7 +53,7 @@ pub async fn run(options: Options) -> Result<(), Exit> {
     ));
     let time_limit = tokio::time::sleep(options.seconds.map_or(Duration::MAX, Duration::from_secs));
     tokio::select! {
-        ended = run::run(&config, false) => ended,
+        ended = run::run(&config, run::Mode::default(), counterfoil::shutdown_on_signal()) => ended,
         () = keep_mining(&node) => Ok(()),
         () = keep_pushing(observer) => Ok(()),
         () = time_limit => Ok(()),
@@ -76,6 +76,10 @@ sink = "sqlite:demo.db"
 [pipelines.token.tables.transfers]
 address = "{TOKEN}"
 event = "{TRANSFER_SIGNATURE}"
+
+[pipelines.token.sums.received]
+keys = ["account"]
+terms = [{{ table = "transfers", by = ["to"], add = "value" }}]
 
 [chains.stacks]
 kind = "stacks"
@@ -113,7 +117,7 @@ async fn keep_pushing(observer: SocketAddr) {
     let mut block = Block::first(&mut rng, LAST_SALE_HEIGHT - 60, Vec::new());
     loop {
         let request = || remote.request(Method::POST, "new_block", None).body(block.body().to_string());
-        while !fetch(request(), 1 << 20).await.is_ok_and(|answer| answer.status.is_success()) {
+        while !remote.fetch(request(), 1 << 20).await.is_ok_and(|answer| answer.status.is_success()) {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         if block.height == LAST_SALE_HEIGHT {

@@ -35,6 +35,7 @@ pub async fn run(config: &Config, name: &str, path: &Path) -> Result<(), Exit> {
         Family::Evm(catalog) => importer.recording(catalog).await?,
         Family::Stacks => importer.pushes().await?,
     }
+    index.sync_archive().await.map_err(|_| Exit::Reported)?;
     let held = index.snapshot().map_err(|error| importer.failure(error))?;
     say(match held.heights.clone().next_back() {
         Some(last) => format!(
@@ -62,7 +63,7 @@ impl Importer<'_> {
         let (first_height, last_height) = (import.first().height, import.last().height);
         let is_new = index.stored().map_err(failure)?.is_none();
         let start_height =
-            if is_new { chain.start_height } else { chain.first_height() }.unwrap_or(first_height);
+            if is_new { chain.given_height() } else { chain.first_height() }.unwrap_or(first_height);
         index.open(start_height).await.map_err(failure)?;
 
         let before = index.snapshot().ok();
@@ -93,7 +94,6 @@ impl Importer<'_> {
     /// A Stacks node's pushes. They go through the inbox as live ones do, so that side branches are kept too.
     async fn pushes(&self) -> Result<(), Exit> {
         let (Self { name, chain, index, .. }, failure) = (*self, |error| self.failure(error));
-        counterfoil::init_logging();
         let lines = Worker::new(Lines::open(self.path).map_err(failure)?);
         let first = lines.run(read_pushes).await.map_err(failure)?;
         if first.is_empty() {
@@ -107,10 +107,8 @@ impl Importer<'_> {
         let inbox = run::inbox(chain, index).map_err(failure)?;
         inbox.push(first).await.map_err(failure)?;
 
-        let filling = index
-            .pipeline(inbox.clone())
-            .start_height_or_first(chain.first_height())
-            .locator(self.config.index_locator(name));
+        let filling =
+            index.pipeline(inbox.clone()).start(chain.start()).locator(self.config.index_locator(name));
         let (shutdown, runner) = (Shutdown::new(), Runner::new().index(index.clone(), filling));
         let feeding = async {
             let _stop_filling = shutdown.clone().drop_guard();

@@ -4,6 +4,8 @@ mod admin;
 mod config;
 mod demo;
 mod import;
+mod init;
+mod notify;
 mod run;
 mod status;
 mod verify;
@@ -23,6 +25,9 @@ struct Cli {
     /// The config file
     #[arg(long, short, global = true, value_name = "FILE", default_value = config::DEFAULT_PATH)]
     config: PathBuf,
+    /// How to write the log
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    log_format: String,
     #[command(subcommand)]
     command: Command,
 }
@@ -31,14 +36,17 @@ struct Cli {
 enum Command {
     /// Run everything in the config, or one table given by --rpc and --event
     Run {
-        /// Catch up with the chain, then exit
-        #[arg(long)]
-        once: bool,
+        #[command(flatten)]
+        mode: run::Mode,
         #[command(flatten)]
         one_table: OneTable,
     },
     /// Run against built-in simulated chains, with forks and a contract that goes quiet
     Demo(demo::Options),
+    /// Write a config for a contract, from its ABI or its standard
+    Init(init::Options),
+    /// Print the config's JSON Schema, for editors
+    Schema,
     /// Show receipts and heights, and what a run would do with each table
     Status {
         /// Print JSON
@@ -56,7 +64,13 @@ enum Command {
         to: u64,
     },
     /// Drop a pipeline's tables and its receipt, or an index
-    Reset(admin::Target),
+    Reset {
+        #[command(flatten)]
+        target: admin::Target,
+        /// Only this table and those that are made from it; repeat for several
+        #[arg(long, conflicts_with = "index", value_delimiter = ',')]
+        table: Vec<String>,
+    },
     /// Load recorded blocks into a chain's index
     Import {
         /// The chain
@@ -79,9 +93,9 @@ struct OneTable {
     /// The event, such as "Transfer(address indexed from, address indexed to, uint256 value)"
     #[arg(long, value_name = "SIGNATURE", requires = "rpc")]
     event: Option<String>,
-    /// The first height [default: 0]
-    #[arg(long, value_name = "HEIGHT", requires = "rpc", value_parser = config::parse_height)]
-    from: Option<u64>,
+    /// The first height, a date, or `latest` [default: 0]
+    #[arg(long, value_name = "HEIGHT", requires = "rpc", value_parser = config::parse_start)]
+    from: Option<counterfoil::Start>,
     /// The last height [default: follow the chain]
     #[arg(long, value_name = "HEIGHT", requires = "rpc", value_parser = config::parse_height)]
     to: Option<u64>,
@@ -111,7 +125,7 @@ impl From<RunError> for Exit {
     fn from(error: RunError) -> Self {
         match error {
             RunError::Failed(_) => Self::Reported,
-            RunError::Listen(..) => Self::Failed(error.to_string()),
+            RunError::Listen(..) | RunError::Unguarded(_) => Self::Failed(error.to_string()),
         }
     }
 }
@@ -129,32 +143,45 @@ fn say(line: impl std::fmt::Display) {
 
 async fn execute(cli: Cli) -> Result<(), Exit> {
     match cli.command {
-        Command::Run { once, one_table } => {
+        Command::Run { mode, one_table } => {
             let config = if one_table.rpc.is_some() {
                 Config::for_one_table(one_table)?
             } else {
                 Config::load(&cli.config)?
             };
-            run::run(&config, once).await
+            run::run(&config, mode, counterfoil::shutdown_on_signal()).await
         }
         Command::Demo(options) => demo::run(options).await,
         Command::Status { json } => status::show(&Config::load(&cli.config)?, json).await,
         Command::Rewind { target, to } => admin::rewind(&cli.config, target, to).await,
         Command::Import { chain, file } => import::run(&Config::load(&cli.config)?, &chain, &file).await,
         Command::Verify(options) => verify::run(&Config::load(&cli.config)?, &options).await,
-        Command::Reset(target) => admin::reset(&cli.config, target).await,
+        Command::Reset { target, table } => admin::reset(&cli.config, target, table).await,
+        Command::Init(options) => init::run(&cli.config, options).await,
+        Command::Schema => {
+            say(init::SCHEMA.trim_end());
+            Ok(())
+        }
     }
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    let logs_json = cli.log_format == "json";
+    if logs_json {
+        counterfoil::init_json_logging()
+    } else {
+        counterfoil::init_logging()
+    }
     let runtime = tokio::runtime::Runtime::new().expect("the system can start threads");
     let outcome = runtime.block_on(execute(cli));
     // Every commit has finished, so a call that is still stuck, such as a name look-up, may be left behind.
     runtime.shutdown_background();
     let Err(exit) = outcome else { return ExitCode::SUCCESS };
-    if !matches!(exit, Exit::Reported) {
-        let _ = writeln!(std::io::stderr(), "error: {exit}");
+    match &exit {
+        Exit::Reported => {}
+        _ if logs_json => tracing::error!("{exit}"),
+        _ => _ = writeln!(std::io::stderr(), "error: {exit}"),
     }
     ExitCode::from(if matches!(exit, Exit::Mistake(_)) { 2 } else { 1 })
 }

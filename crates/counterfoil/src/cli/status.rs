@@ -5,7 +5,7 @@ use crate::{
     config::{ChainConfig, Config, PipelineConfig},
     run, say,
 };
-use counterfoil::{Checkpoint, Error, Failure, Head, Network, Question, Source};
+use counterfoil::{Change, Checkpoint, Error, Failure, Head, Network, Question, Source, Start};
 use futures::future::join_all;
 use serde::Serialize;
 use std::{collections::BTreeMap, time::Duration};
@@ -41,6 +41,12 @@ struct TableStatus {
     reason: Option<String>,
 }
 
+impl TableStatus {
+    fn new(action: &'static str) -> Self {
+        Self { action, reason: None }
+    }
+}
+
 type Seen = Option<(Network, Head)>;
 
 pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
@@ -68,9 +74,28 @@ pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
         );
     }
     let of_pipeline = async |spec: &PipelineConfig| {
-        let stored = timeout(SINK_PATIENCE, run::sink(config, spec)?.load(&spec.name)).await;
+        let (chain, mut sink) = (&config.chains[&spec.chain], run::sink(config, spec)?);
+        let mut plan = spec.plan(chain, chain.way());
+        let load = async {
+            let Some(mut stored) = sink.load(&spec.name).await? else { return Ok(None) };
+            stored.question.coverage = plan.recall_lists(&mut sink, &stored.question.coverage).await?;
+            Ok(Some(stored))
+        };
+        let stored = timeout(SINK_PATIENCE, load).await;
         let stored = stored.unwrap_or_else(|_| Err(Error::Unavailable("the sink does not answer".into())));
-        let asked = run::pipeline(config, spec)?.question(stored.as_ref().ok().and_then(Option::as_ref));
+        let before = stored.as_ref().ok().and_then(|stored| Some(&stored.as_ref()?.question));
+        let asked = match timeout(SOURCE_PATIENCE, plan.asked(before)).await {
+            Ok(Ok(asked)) => asked,
+            // What only the source could tell is taken to be as it was.
+            _ => {
+                for (table, start) in &mut plan.starts {
+                    let stored = before.and_then(|before| Some(before.coverage.0.get(table)?.start_height));
+                    let times = before.map(|before| before.start_times.clone()).unwrap_or_default();
+                    *start = Start::Height(start.known(stored, &times).or(stored).unwrap_or(0));
+                }
+                plan.asked(before).await.map_err(|error| config.failure(&spec.name, error))?
+            }
+        };
         let status =
             Status::new(&asked, stored, &seen[&spec.chain], |error| config.failure(&spec.name, error));
         Ok((spec.name.clone(), Status { chain: spec.chain.clone(), sink: spec.sink.to_string(), ..status }))
@@ -90,7 +115,7 @@ pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
 }
 
 async fn look_at_origin(chain: &ChainConfig) -> Seen {
-    let source = run::origin_records(chain, run::everything(chain), false)?;
+    let source = chain.origin_way()?.everything();
     timeout(SOURCE_PATIENCE, async { source.network().await.ok().zip(source.head().await.ok()) })
         .await
         .ok()?
@@ -110,33 +135,39 @@ impl Status {
             finalized_height: head.and_then(|head| head.finalized_height()),
             ..Self::default()
         };
-        let all_tables = |action| {
-            asked.selections.keys().map(|name| (name.clone(), TableStatus { action, reason: None })).collect()
-        };
+        let all_tables =
+            |action| asked.selections.keys().map(|name| (name.clone(), TableStatus::new(action))).collect();
         let stored = match stored {
             Err(error) => return Self { error: Some(failure(error).to_string()), ..of_source },
             Ok(None) => return Self { tables: all_tables("backfill"), ..of_source },
             Ok(Some(stored)) => stored,
         };
-        let (mut tables, mut changes): (BTreeMap<_, _>, _) =
-            (all_tables("resume"), stored.question.changes(asked));
-        if let Some(Err(error)) = network.map(|network| stored.network.expect(&network)) {
-            changes = tables.keys().map(|table| (table.clone(), error.to_string())).collect();
+        let mut tables: BTreeMap<_, _> = all_tables("resume");
+        let backfill = |reason| TableStatus { action: "backfill", reason: Some(reason) };
+        let refuse = |error| TableStatus { action: "refuse", reason: Some(failure(error).to_string()) };
+        if let Some(owed) = stored.owed_heights() {
+            let unfinished = tables.iter_mut().filter(|(table, _)| stored.owes(table));
+            unfinished
+                .for_each(|(_, status)| *status = backfill(format!("goes on from block {}", owed.start)));
         }
-        for (table, change) in changes {
-            tables.insert(
-                table,
-                TableStatus {
-                    action: "refuse",
-                    reason: Some(failure(Error::NeedsReset(change)).to_string()),
-                },
-            );
+        for (table, change) in stored.question.changes(asked) {
+            let status = match change {
+                Change::Backfill(reason) => backfill(reason),
+                Change::Refuse(reason) if stored.question.coverage.is_empty() => {
+                    refuse(Error::NeedsReset(reason))
+                }
+                Change::Refuse(reason) => refuse(Error::NeedsDrop { reason, tables: vec![table.clone()] }),
+            };
+            tables.insert(table, status);
+        }
+        if let Some(Err(error)) = network.map(|network| stored.network.expect(&network)) {
+            tables.values_mut().for_each(|status| *status = refuse(Error::NeedsReset(error.to_string())));
         }
         let tally = stored.trail.tally();
         Self {
             checkpoint: tally.last.map(|receipt| receipt.to_string()),
             last_delivered_height: tally.last.map(|receipt| receipt.height),
-            scanned_height: stored.cursor().height(),
+            scanned_height: stored.whole_height(),
             finalized_height: of_source
                 .finalized_height
                 .max(stored.trail.finalized().map(|block| block.height)),

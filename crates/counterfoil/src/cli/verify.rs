@@ -2,19 +2,18 @@
 
 use crate::{
     Exit,
-    config::{ChainConfig, Config, Family, Mistake, PipelineConfig, Selection, parse_height},
-    run::{self, RecordSource},
-    say,
+    config::{ChainConfig, Config, Family, Mistake, PipelineConfig, Way, parse_height},
+    run, say,
 };
 use clap::Args;
 use counterfoil::{
-    Checkpoint, Cursor, Decoded, Error, Page, Position, Source, Span, Standing, Step, Stream, StreamOptions,
-    evm::{EvmChain, Portal, Rpc},
+    Checkpoint, Cursor, Error, Inquiry, Page, Position, Source, Span, Standing, Step, Stream, StreamOptions,
+    evm::{Portal, Rpc},
     index::{Index, feed::Upstream},
     records::Records,
-    table::{Fingerprint, Rows, hash},
+    table::{Fingerprint, Recall, RecordSource, hash},
 };
-use std::{collections::BTreeSet, ops::RangeInclusive};
+use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc};
 
 /// A report names at most this many blocks.
 const MOST_BLOCKS_NAMED: usize = 20;
@@ -101,7 +100,6 @@ impl Findings {
 }
 
 pub async fn run(config: &Config, options: &Options) -> Result<(), Exit> {
-    counterfoil::init_logging();
     let is_meant = |name: &String| options.name.as_ref().is_none_or(|meant| meant == name);
     if let Some(name) = options.name.as_ref().filter(|name| config.index(name).is_err()) {
         config.pipeline(name)?;
@@ -109,23 +107,20 @@ pub async fn run(config: &Config, options: &Options) -> Result<(), Exit> {
     let mut all_well = true;
     for (name, chain) in config.chains.iter().filter(|(name, chain)| is_meant(name) && chain.index.is_some())
     {
-        let Some(truth) = options
-            .truth(chain, || run::everything(chain))?
-            .or_else(|| run::origin_records(chain, run::everything(chain), false))
-        else {
+        let Some(truth) = options.truth(chain)?.or_else(|| chain.origin_way()) else {
             say(format!(
                 "{name}: not compared, since the index has no source to ask. Name one with --against"
             ));
             all_well &= options.name.is_none();
             continue;
         };
-        let findings = verify_index(config, name, chain, truth, options)
+        let findings = verify_index(config, name, chain, truth.everything(), options)
             .await
             .map_err(|error| config.index_failure(name, error))?;
         all_well &= findings.report(name, &config.index_locator(name));
     }
     for spec in config.pipelines.iter().filter(|spec| is_meant(&spec.name)) {
-        let truth = options.truth(&config.chains[&spec.chain], || spec.tables.decoder(0).0)?;
+        let truth = options.truth(&config.chains[&spec.chain])?;
         let findings = verify_pipeline(config, spec, truth, options)
             .await
             .map_err(|error| config.failure(&spec.name, error))?;
@@ -136,11 +131,7 @@ pub async fn run(config: &Config, options: &Options) -> Result<(), Exit> {
 
 impl Options {
     /// What to compare with, if the options say.
-    fn truth(
-        &self,
-        chain: &ChainConfig,
-        selection: impl Fn() -> Selection,
-    ) -> Result<Option<RecordSource>, Mistake> {
+    fn truth(&self, chain: &ChainConfig) -> Result<Option<Way>, Mistake> {
         let needs_node =
             || Mistake::new("--deep needs an EVM node. Give the chain an `rpc`, or name one with --against");
         let url = self.against.as_deref().unwrap_or_default();
@@ -152,33 +143,30 @@ impl Options {
         } else {
             is_node.then(|| Rpc::new(url)).transpose().map_err(Mistake::new)?
         };
-        Ok(Some(match selection() {
-            Selection::Logs(filter) if self.deep => node.ok_or_else(needs_node)?.deep().logs(filter),
+        Ok(Some(match &chain.family {
+            Family::Evm(catalog) if self.deep => {
+                Way::Evm(Arc::new(node.ok_or_else(needs_node)?.deep()), catalog.clone())
+            }
             _ if self.deep => return Err(needs_node()),
             _ if url.is_empty() => return Ok(None),
-            Selection::Logs(filter) if is_node => node.ok_or_else(needs_node)?.logs(filter),
-            Selection::Logs(filter) if url.contains("/datasets/") => {
-                Portal::new(url).map_err(Mistake::new)?.logs(filter)
+            Family::Evm(catalog) if is_node => {
+                Way::Evm(Arc::new(node.ok_or_else(needs_node)?), catalog.clone())
             }
-            selection => run::select(&Upstream::new(url).map_err(Mistake::new)?, selection),
+            Family::Evm(catalog) if url.contains("/datasets/") => {
+                Way::Evm(Arc::new(Portal::new(url).map_err(Mistake::new)?), catalog.clone())
+            }
+            family => family.through(Upstream::new(url).map_err(Mistake::new)?),
         }))
     }
 }
 
-/// The selected records of `index`: from its files, or from its server while that has them.
-async fn held_records(
-    config: &Config,
-    name: &str,
-    index: &Index,
-    selection: Selection,
-) -> Result<RecordSource, Error> {
-    let Err(error) = index.open(config.chains[name].first_height()).await else {
-        return Ok(run::select(index, selection));
-    };
-    let (address, token) = (config.listen.unwrap_or(run::DEFAULT_LISTEN), config.token.clone());
-    let served =
-        run::select(&Upstream::new(&format!("http://{address}/chains/{name}"))?.token(token), selection);
-    served.network().await.map(|_| served).map_err(|_| error)
+/// The way to `index`: through its files, or through its server while that has them.
+async fn way_to_index(config: &Config, name: &str, index: &Index) -> Result<Way, Error> {
+    let chain = &config.chains[name];
+    let Err(error) = index.open(chain.given_height()).await else { return Ok(chain.way()) };
+    let url = format!("http://{}/chains/{name}", config.listen.unwrap_or(run::DEFAULT_LISTEN));
+    let served = Upstream::any_of(&[(&url, config.token.clone())])?;
+    served.info(None).await.map(|_| chain.family.through(served)).map_err(|_| error)
 }
 
 /// Gives `compare` each page of `truth` that `stored` covers, with its heights.
@@ -194,8 +182,7 @@ async fn walk<S: Source + Clone>(
         .map_err(|_| Error::Refused("it would be compared with another chain".into()))?;
     let (mut findings, mut first) =
         (Findings::default(), options.from.unwrap_or(0).max(stored.question.start_height));
-    let Some(wanted_last) = stored.cursor().height().map(|held| held.min(options.to.unwrap_or(u64::MAX)))
-    else {
+    let Some(wanted_last) = stored.whole_height().map(|held| held.min(options.to.unwrap_or(u64::MAX))) else {
         return Ok(findings);
     };
     // While a writer is undoing a fork, its newest rows are rightly not the chain's.
@@ -238,25 +225,23 @@ async fn walk<S: Source + Clone>(
 async fn verify_pipeline(
     config: &Config,
     spec: &PipelineConfig,
-    truth: Option<RecordSource>,
+    truth: Option<Way>,
     options: &Options,
 ) -> Result<Findings, Error> {
-    let (chain, (selection, decoder)) =
-        (&config.chains[&spec.chain], spec.tables.decoder(spec.sink.latest_time()));
-    let mut sink = run::sink(config, spec).map_err(|failure| failure.error)?;
+    let (chain, mut sink) =
+        (&config.chains[&spec.chain], run::sink(config, spec).map_err(|failure| failure.error)?);
     let Some(stored) = sink.load(&spec.name).await? else { return Ok(Findings::default()) };
-    stored
-        .question
-        .expect(&run::pipeline(config, spec).map_err(|failure| failure.error)?.question(Some(&stored)))?;
-    let records = match (truth, &chain.index) {
+    let way = match (truth, &chain.index) {
         (Some(truth), _) => truth,
-        (None, Some(index)) => held_records(config, &spec.chain, index, selection).await?,
-        (None, None) => {
-            run::origin_records(chain, selection, false).expect("a chain with no index has an origin to ask")
-        }
+        (None, Some(index)) => way_to_index(config, &spec.chain, index).await?,
+        (None, None) => chain.way(),
     };
-    let truth: std::sync::Arc<dyn Source<Batch = Rows>> = std::sync::Arc::new(Decoded::new(records, decoder));
-    let schemas = spec.tables.schemas();
+    let plan = spec.plan(chain, way);
+    plan.question(&mut sink, Some(&stored)).await?;
+    // What the config has gained since the last run is not there to be compared.
+    let truth = plan.sieve(&mut sink, &stored.question.coverage, &[], options.from.unwrap_or(0)).await?;
+    let mut schemas = plan.schemas();
+    schemas.retain(|schema| stored.question.coverage.0.contains_key(&schema.name));
     let findings = walk(truth, &stored, options, async |page, heights, findings| {
         for schema in &schemas {
             let chunks = Vec::from_iter(
@@ -265,7 +250,7 @@ async fn verify_pipeline(
             let expected = tokio::task::spawn_blocking(move || {
                 chunks.iter().flat_map(|chunk| chunk.fingerprints()).collect()
             });
-            let held = sink.fingerprints(&stored, schema, heights.clone()).await?;
+            let held = sink.scan(schema, heights.clone()).await?.fingerprints();
             findings.compare(expected.await.expect("hashing does not panic"), held);
         }
         Ok(())
@@ -313,7 +298,7 @@ async fn verify_index(
 ) -> Result<Findings, Error> {
     let index = chain.index.as_ref().expect("only chains with an index come here");
     let Some(stored) = index.stored()? else { return Ok(Findings::default()) };
-    let held = held_records(config, name, index, run::everything(chain)).await?;
+    let held = way_to_index(config, name, index).await?.everything();
     walk(truth, &stored, options, async |page, heights, findings| {
         let mut span = Span {
             after: Cursor::starting_at(*heights.start()),

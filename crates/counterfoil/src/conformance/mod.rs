@@ -182,7 +182,7 @@ impl<S: Subject> Kit<S> {
             }
             self.chain.mine(2);
             match self.attempt(Call::Claim, Fault::None).await? {
-                Err(Error::Refused(_)) => continue,
+                Err(Error::Occupied(_)) => continue,
                 outcome => outcome.map_err(|error| self.violation(error))?,
             };
             let mut rival_chain = self.chain.clone();

@@ -29,9 +29,10 @@ async fn one_line_needs_no_config_and_names_the_reset_that_suits_it() {
     run(&["--sink", &sink, "--from", "11", "--to", "20"]).await.expect(0, &[]);
     let heights = store.query("SELECT min(block_number), max(block_number) FROM transfer").await;
     assert_eq!(heights, [["11", "20"]]);
-    run(&["--sink", &sink]).await.expect(1, &[&format!("`counterfoil reset transfer --sink {sink}`")]);
+    let later = ["--sink", &sink, "--from", "15"];
+    run(&later).await.expect(1, &["`counterfoil reset transfer", &format!("--sink {sink}")]);
     project.succeed(&format!("reset transfer --sink {sink} --yes")).await;
-    run(&["--sink", &sink]).await.expect(0, &[]);
+    run(&later).await.expect(0, &[]);
     run(&["--address", "0x1234"]).await.expect(2, &["not an address"]);
 }
 

@@ -22,6 +22,17 @@ async fn a_mistake_exits_2_with_its_line_and_its_cure_and_makes_nothing() {
     let project = project();
     let long = "x".repeat(63);
     let (long_table, long_column) = (format!("tables.{long}_a"), format!("uint256 {long}_a"));
+    let add = |lines: &str| format!("value)\"\n{lines}");
+    let sum = |term: &str| {
+        add(&format!(
+            "[pipelines.token.sums.s]\nkeys = [\"k\"]\nterms = [\n{{ table = \"transfers\", {term} }}]"
+        ))
+    };
+    let child = |name: &str, factory: &str, column: &str| {
+        format!(
+            "[pipelines.token.tables.{name}]\naddress = {{ table = \"{factory}\", column = \"{column}\" }}\nevent = \"A(address a)\"\n"
+        )
+    };
     let with = |line: &str| format!("chain = \"main\"\n{line}");
     for (old, new, line, cure) in [
         ("address =", "adress =", 9, "Did you mean `address`?"),
@@ -46,7 +57,43 @@ async fn a_mistake_exits_2_with_its_line_and_its_cure_and_makes_nothing() {
         ("[chains.main]", "listen = \"0.0.0.0:3800\"\n[chains.main]", 1, "`token`"),
         ("tables.transfers", "tables.\"a;b\"", 8, "Use letters"),
         ("tables.transfers", "tables._counterfoil_rejects", 8, "bookkeeping"),
+        ("value)\"", &add("where = { too = 1 }"), 11, "has no column `too`; it has block_number"),
+        ("value)\"", &add("where = { to = \"0x12\" }"), 11, "not an address"),
+        ("value)\"", &add("where = { value = -1 }"), 11, "unsigned"),
+        ("value)\"", &add("rename = { to = \"from\" }"), 11, "is taken"),
+        ("value)\"", &add("indexes = [[\"to\"],\n[\"nope\"]]"), 12, "has no column `nope`"),
+        ("value)\"", &add("abi = \"missing.json\""), 11, "cannot read missing.json"),
+        ("value)\"", &add("start_height = \"03/04/2024\""), 11, "could mean two"),
+        ("value)\"", &add("start_height = 2999-01-01"), 11, "in the future"),
+        ("value)\"", &sum("by = [\"to\"], add = \"from\""), 14, "cannot be summed"),
+        ("value)\"", &sum("by = [\"to\"], add = \"amount\""), 14, "has no column `amount`"),
+        ("value)\"", &sum("by = [\"day(value)\"], add = 1"), 14, "not a time"),
+        ("value)\"", &sum("by = [\"to\", \"from\"], add = 1"), 14, "one column for each"),
+        ("value)\"", &sum("by = [\"to\"]"), 14, "either `add` or `subtract`"),
+        (
+            "value)\"",
+            &add("[pipelines.token.latest.l]\ntable = \"nope\"\nkeys = [\"to\"]"),
+            12,
+            "no table of events called `nope`",
+        ),
+        (
+            "value)\"",
+            &add("[pipelines.token.latest.TRANSFERS]\ntable = \"transfers\"\nkeys = [\"to\"]"),
+            11,
+            "one owner",
+        ),
+        ("value)\"", &add(&(child("a", "b", "a") + &child("b", "a", "a"))), 12, "a cycle"),
+        ("value)\"", &add(&child("a", "a", "a")), 12, "a cycle"),
+        ("value)\"", &add(&child("a", "transfers", "value")), 12, "does not hold addresses"),
+        ("[chains.main]", "cors = \"app.example\"\n[chains.main]", 1, "a scheme and a host"),
         // Field report 16.
+        ("value)\"", &add(&format!("rename = {{ to = \"{long}_a\" }}")), 11, "longer than 63 bytes"),
+        (
+            "value)\"",
+            &add(&format!("[pipelines.token.latest.{long}_a]\ntable = \"transfers\"\nkeys = [\"to\"]")),
+            11,
+            "longer than 63 bytes",
+        ),
         ("tables.transfers", &long_table, 8, "longer than 63 bytes"),
         ("uint256 value", &long_column, 10, "longer than 63 bytes"),
         ("value)\"", "value)\"\n[pipelines.token.tables.Transfers]\nevent = \"A()\"", 8, "one owner"),

@@ -15,18 +15,27 @@ macro_rules! on_sinks {
     };
 }
 
+mod abis;
 mod anvil;
+mod archive;
+mod browser;
 mod clickhouse;
 mod commands;
 mod config;
 mod conformance;
 mod decoding;
+mod derived;
 mod endpoints;
+mod examples;
+mod exchange;
+mod factories;
 mod forks;
+mod growth;
 mod handlers;
 mod health;
 mod index;
 mod kills;
+mod operations;
 mod portal_server;
 mod portal_source;
 mod postgres;
@@ -36,4 +45,6 @@ mod scene;
 mod short_answers;
 mod stacks;
 mod stream;
+mod table_api;
 mod verify;
+mod webhooks;

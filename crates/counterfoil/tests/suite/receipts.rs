@@ -40,20 +40,18 @@ on_sinks!(g8_a_stale_writer_that_wakes_up_cannot_commit: all);
 async fn g9_a_changed_table_is_refused_and_nothing_changes(kind: Kind) {
     let scene = Scene::new(kind, busy_chain(20)).await;
     scene.catch_up().await;
-    let (rows, sink) = (scene.expected(), format!("sink = \"{}\"\n", scene.store.sink()));
+    let rows = scene.expected();
     scene.mine(5);
-    let other_table = format!("{sink}[pipelines.token.tables.more]\nevent = \"Other()\"\n");
     for (old, new, table, cause) in [
         ("uint256 value", "uint256 amount", "transfers", "`transfers` changed"),
         ("address = ", "# address = ", "transfers", "every contract"),
-        ("tables.transfers", "tables.renamed", "renamed", "`transfers` is stored but no longer asked for"),
+        ("tables.transfers", "tables.renamed", "transfers", "`transfers` is stored but no longer asked for"),
         (
             "[pipelines.token]\n",
             "[pipelines.token]\nstart_height = 5\n",
             "transfers",
             "start_height from 0 to 5",
         ),
-        (&sink, &other_table, "more", "`more` is new"),
     ] {
         scene.project.edit(old, new);
         assert_eq!(scene.status().await["tables"][table]["action"], "refuse");

@@ -1,19 +1,23 @@
 //! From logs to table rows and typed events.
 
+mod decoder;
+mod file;
 mod signature;
 mod table;
 mod typed;
 mod value;
 
+pub use decoder::{LogTables, TableDecoder};
+pub use file::Abi;
 pub use signature::Signature;
-pub use table::{EventTable, TableDecoder};
+pub use table::EventTable;
 pub use typed::{Event, EventSet};
 
 use crate::{Log, Selector};
 use counterfoil_core::{
     Position,
     records::{Header, Records},
-    table::{Reject, RejectLog},
+    table::{Gate, Reject, RejectLog},
 };
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -22,6 +26,12 @@ struct Intake {
     name: String,
     selector: Selector,
     topic_count: usize,
+    /// Whether it takes the logs of particular contracts, all of which should then fit.
+    is_named: bool,
+    /// The numbers of topics that the contracts' other events of the same signature have.
+    overloads: Vec<usize>,
+    /// Set for an event with no topic of its own. A log is its own only if it fits exactly.
+    anonymous: Option<Signature>,
     rejects: RejectLog,
     /// Whether a log has fitted, or the lack of one has been warned of.
     shape_settled: AtomicBool,
@@ -40,6 +50,9 @@ impl Intake {
     fn new(name: &str, selector: Selector, topic_count: usize) -> Self {
         Self {
             name: name.into(),
+            is_named: !selector.addresses.is_empty(),
+            overloads: Vec::new(),
+            anonymous: None,
             selector,
             topic_count,
             rejects: RejectLog::default(),
@@ -47,8 +60,8 @@ impl Intake {
         }
     }
 
-    /// Calls `decode` if `log` is ours and has the right number of topics, and keeps it raw if it is
-    /// ours but does not fit.
+    /// Calls `decode` if `log`, which is selected, has the right number of topics, and keeps it raw if it
+    /// should fit but does not.
     fn offer(
         &self,
         header: &Header,
@@ -56,12 +69,14 @@ impl Intake {
         rejects: &mut Vec<Reject>,
         decode: impl FnOnce() -> Result<(), String>,
     ) -> Outcome {
-        if !self.selector.matches(log) {
-            return Outcome::Unselected;
-        }
-        let decoded = match log.topics.len() {
-            count if count == self.topic_count => decode(),
-            _ if self.selector.addresses.is_empty() => return Outcome::OtherShape,
+        let decoded = match (log.topics.len(), &self.anonymous) {
+            (count, Some(signature)) => {
+                let fits = count == self.topic_count && signature.may_have_logged(log) && decode().is_ok();
+                return if fits { Outcome::Taken } else { Outcome::Unselected };
+            }
+            (count, _) if count == self.topic_count => decode(),
+            (count, _) if self.overloads.contains(&count) => return Outcome::Unselected,
+            _ if !self.is_named => return Outcome::OtherShape,
             _ => Err(self.misfit(log)),
         };
         self.shape_settled.store(true, Relaxed);
@@ -103,6 +118,7 @@ impl Intake {
 fn distribute<'a>(
     records: &'a Records,
     intakes: &[Intake],
+    gate: Gate<'_>,
     mut decode: impl FnMut(usize, &Header, &Log<'a>) -> Result<(), String>,
 ) -> Vec<Reject> {
     let mut rejects = Vec::new();
@@ -110,7 +126,11 @@ fn distribute<'a>(
     for block in records.blocks() {
         for log in block.records().filter_map(Log::read) {
             let (mut taken, mut other_shape) = (false, None);
-            for (place, intake) in intakes.iter().enumerate() {
+            let is_selected = |(place, intake): &(usize, &Intake)| {
+                intake.selector.matches(&log)
+                    && gate(*place, Some(log.address.as_slice()), block.header.height)
+            };
+            for (place, intake) in intakes.iter().enumerate().filter(is_selected) {
                 match intake.offer(&block.header, &log, &mut rejects, || decode(place, &block.header, &log)) {
                     Outcome::Taken => taken = true,
                     Outcome::OtherShape => other_shape = Some(place),

@@ -2,8 +2,10 @@
 //!
 //! alloy's own parser drops the names inside tuples, which the JSON columns need.
 
+use crate::Log;
 use alloy_dyn_abi::{DynSolType, Specifier};
 use alloy_json_abi::{Event, EventParam, Param};
+use alloy_primitives::B256;
 use std::{fmt, str::FromStr};
 
 /// How deeply tuples and arrays may nest.
@@ -16,12 +18,39 @@ pub struct Signature {
     pub(super) event: Event,
     /// The type of each of the event's inputs.
     pub(super) types: Vec<DynSolType>,
+    /// The numbers of topics of the events beside it that differ only in their `indexed` marks.
+    pub(super) overloads: Vec<usize>,
+    /// The first topics of the events beside it.
+    neighbours: Vec<B256>,
 }
 
 impl Signature {
     /// The event's name.
     pub fn name(&self) -> &str {
         &self.event.name
+    }
+
+    /// What tells it from an overload: its types, and which fields are indexed.
+    pub(super) fn shape(&self) -> (B256, Vec<bool>) {
+        (self.event.selector(), self.event.inputs.iter().map(|input| input.indexed).collect())
+    }
+
+    /// The same event, knowing that its contract also logs `others`.
+    pub(super) fn among<'a>(mut self, others: impl Iterator<Item = &'a Self>) -> Self {
+        for other in others.map(|other| &other.event).filter(|other| !other.anonymous) {
+            self.overloads.extend((other.selector() == self.event.selector()).then(|| other.num_topics()));
+            self.neighbours.push(other.selector());
+        }
+        self
+    }
+
+    /// Whether `log` is no other known event's, and has as much data as this one logs.
+    pub(super) fn may_have_logged(&self, log: &Log<'_>) -> bool {
+        let data = || self.types.iter().zip(&self.event.inputs).filter(|(_, input)| !input.indexed);
+        !log.topics.first().is_some_and(|topic| self.neighbours.contains(topic.into()))
+            && (data().any(|(ty, _)| ty.is_dynamic())
+                || data().map(|(ty, _)| ty.minimum_words().saturating_mul(32)).fold(0, usize::saturating_add)
+                    == log.data.len())
     }
 }
 
@@ -44,24 +73,43 @@ impl fmt::Display for Signature {
             format!("{ty}{} {name}", if indexed { " indexed" } else { "" }).trim_end().to_owned()
         }
         let inputs = self.event.inputs.iter().map(|p| field(&p.ty, &p.components, p.indexed, &p.name));
-        write!(f, "{}({})", self.event.name, inputs.collect::<Vec<_>>().join(", "))
+        let anonymous = if self.event.anonymous { " anonymous" } else { "" };
+        write!(f, "{}({}){anonymous}", self.event.name, inputs.collect::<Vec<_>>().join(", "))
     }
 }
 
 fn parse(text: &str) -> Result<Signature, String> {
-    let mut tokens = Tokens(text);
+    let text = without_comments(text);
+    let mut tokens = Tokens(&text);
     tokens.eat("event");
     let name = tokens.word().ok_or("it must start with the event's name")?.to_owned();
     let inputs = tokens.fields(0)?;
+    let anonymous = tokens.eat("anonymous");
     tokens.eat(";");
     if let Some(extra) = tokens.peek() {
         return Err(format!("`{extra}` is not expected after the closing parenthesis"));
     }
-    if inputs.iter().filter(|input| input.indexed).count() > 3 {
-        return Err("at most three fields can be `indexed`".into());
+    if inputs.iter().filter(|input| input.indexed).count() > 3 + usize::from(anonymous) {
+        return Err("at most three fields can be `indexed`, or four if it ends in `anonymous`".into());
     }
     let types = inputs.iter().map(|input| input.resolve().map_err(|error| error.to_string()));
-    Ok(Signature { types: types.collect::<Result<_, _>>()?, event: Event { name, inputs, anonymous: false } })
+    let (types, event) = (types.collect::<Result<_, _>>()?, Event { name, inputs, anonymous });
+    Ok(Signature { types, event, overloads: Vec::new(), neighbours: Vec::new() })
+}
+
+/// `text` with a space in place of each of Solidity's comments.
+pub(super) fn without_comments(mut text: &str) -> String {
+    let mut code = String::new();
+    while let Some((before, after)) = text.split_once('/') {
+        let (kept, rest) = match (after.strip_prefix('/'), after.strip_prefix('*')) {
+            (Some(line), _) => (" ", line.find(['\n', '\r']).map_or("", |end| &line[end..])),
+            (_, Some(block)) => (" ", block.split_once("*/").unwrap_or_default().1),
+            _ => ("/", after),
+        };
+        code.extend([before, kept]);
+        text = rest;
+    }
+    code + text
 }
 
 /// Words and single marks, with any white space between them.

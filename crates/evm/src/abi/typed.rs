@@ -92,7 +92,7 @@ impl<T: Send + Sync + 'static> Decode<Records> for EventSet<T> {
 
     fn decode(&self, records: Records) -> Self::Batch {
         let (mut events, mut heap_bytes) = (Vec::with_capacity(records.record_count()), 0);
-        let rejects = distribute(&records, &self.intakes, |place, header, log| {
+        let rejects = distribute(&records, &self.intakes, &|_, _, _| true, |place, header, log| {
             events.push(Event {
                 block_number: header.height,
                 block_timestamp: header.timestamp,

@@ -50,6 +50,11 @@ impl Portal {
         Ok(Self(Arc::new(Server::new(url, options)?)))
     }
 
+    /// How it has been answering.
+    pub fn vitals(&self) -> counterfoil_net::Vitals {
+        self.0.remote.vitals.clone()
+    }
+
     /// Takes history from this Portal, and the tip from `node`.
     pub fn with_node(self, node: Rpc) -> PortalWithNode {
         PortalWithNode { portal: self, node }

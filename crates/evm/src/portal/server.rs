@@ -133,7 +133,7 @@ impl Server {
     /// A 200 or a 204, or else the error that the status calls for.
     async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
         let turn = self.pace.turn(1).await;
-        let response = self.patiently(request.send()).await?;
+        let response = self.patiently(self.remote.send(request)).await?;
         let status = response.status().as_u16();
         if matches!(status, 200 | 204 | 409) {
             self.pace.answered();

@@ -19,6 +19,10 @@ pub struct PortalWithNode {
 }
 
 impl EvmChain for PortalWithNode {
+    fn most_addresses(&self) -> usize {
+        self.node.most_addresses()
+    }
+
     fn logs(&self, filter: LogFilter) -> LogSource {
         Arc::new(Joined { portal: self.portal.logs(filter.clone()), node: self.node.logs(filter) })
     }

@@ -6,7 +6,7 @@ use super::{
     socket::Socket,
 };
 use counterfoil_core::Result;
-use counterfoil_net::{Method, Pace, Remote, Trouble, Turn, fetch};
+use counterfoil_net::{Method, Pace, Remote, Trouble, Turn};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
@@ -28,7 +28,7 @@ const CONCURRENT_REQUESTS: usize = 16;
 const FIRST_BATCH_CALLS: usize = 100;
 
 pub(super) struct Client {
-    remote: Remote,
+    pub remote: Remote,
     /// Set for a `ws(s)://` URL, with the time limit on its calls.
     socket: Option<(Socket, Duration)>,
     /// When the node last announced a head.
@@ -129,8 +129,10 @@ impl Client {
         let _slot = self.slots.acquire().await;
         let turn = self.pace.turn(params.len() as u32).await;
         if let Some((socket, limit)) = &self.socket {
-            let Ok(body) = tokio::time::timeout(*limit, socket.ask(request.to_string(), first_id)).await
-            else {
+            let began_at = Instant::now();
+            let body = tokio::time::timeout(*limit, socket.ask(request.to_string(), first_id)).await;
+            self.remote.vitals.asked(began_at.elapsed());
+            let Ok(body) = body else {
                 socket.hang_up().await;
                 return Err(self.fault(Kind::TimedOut, &format!("did not answer in {limit:?}")));
             };
@@ -146,7 +148,7 @@ impl Client {
             .request(Method::POST, "", None)
             .header("content-type", "application/json")
             .body(request.to_string());
-        let answer = fetch(request, most_bytes).await.map_err(|trouble| {
+        let answer = self.remote.fetch(request, most_bytes).await.map_err(|trouble| {
             let kind = match trouble {
                 Trouble::TooLarge(_) => Kind::TooManyResults,
                 _ if trouble.is_slow_answer() => Kind::TimedOut,
@@ -251,6 +253,7 @@ impl Client {
     }
 
     pub fn fault(&self, kind: Kind, what: &str) -> Fault {
-        Fault { kind, text: self.remote.describe(what) }
+        let is_failure = matches!(kind, Kind::Broken | Kind::TimedOut | Kind::Denied | Kind::SlowDown(_));
+        Fault { kind, text: if is_failure { self.remote.blame(what) } else { self.remote.describe(what) } }
     }
 }

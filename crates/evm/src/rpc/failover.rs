@@ -16,7 +16,7 @@ const POLLS_BEFORE_RETURN: u32 = 20;
 const POLLS_BEFORE_STALL: u32 = 40;
 
 pub(super) struct Endpoints {
-    nodes: Vec<Arc<Node>>,
+    pub nodes: Vec<Arc<Node>>,
     state: Mutex<State>,
 }
 
@@ -40,6 +40,11 @@ impl Endpoints {
 
     fn in_use(&self) -> usize {
         self.state.lock().in_use
+    }
+
+    /// The endpoint in use.
+    pub fn node(&self) -> &Node {
+        &self.nodes[self.in_use()]
     }
 
     /// Turns from the endpoint at `from` to the one at `to`, unless another pipeline has already left it.

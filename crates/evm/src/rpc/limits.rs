@@ -13,7 +13,7 @@ const STATED_LIMIT_CALLS: u32 = 4096;
 const LEAST_SILENT_CAP_LOGS: usize = 10;
 
 /// geth takes no more than this.
-const ADDRESSES_PER_CALL: usize = 1000;
+pub(crate) const ADDRESSES_PER_CALL: usize = 1000;
 
 /// What an endpoint allows, as learned from its refusals. Shared by all that use it.
 #[derive(Debug)]

@@ -13,9 +13,12 @@ mod socket;
 pub(crate) mod wire;
 
 pub use deep::{Unproven, prove};
+pub(crate) use limits::ADDRESSES_PER_CALL;
 
 use crate::{EvmChain, LogFilter, LogSource};
+use alloy_primitives::Address;
 use counterfoil_core::{Error, Result};
+use counterfoil_net::Vitals;
 use failover::{Endpoints, RpcSource};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -100,7 +103,42 @@ impl Rpc {
     }
 }
 
+impl Rpc {
+    /// How each endpoint has been answering.
+    pub fn vitals(&self) -> Vec<Vitals> {
+        self.endpoints.nodes.iter().map(|node| node.client.remote.vitals.clone()).collect()
+    }
+
+    /// Whether `address` had code at `height`; `None` if the node cannot tell.
+    pub async fn has_code(&self, address: Address, height: u64) -> Option<bool> {
+        let (node, params) = (self.endpoints.node(), serde_json::json!([address, node::hex(height)]));
+        Some(node.client.call::<String>("eth_getCode", params).await.ok()??.len() > 2)
+    }
+
+    /// The block in which the contract at `address` was deployed; `None` if the node keeps too little state to tell.
+    pub async fn deployment_height(&self, address: Address) -> Result<Option<u64>> {
+        let (mut low, mut high) = (0, self.endpoints.node().view().await?.tip.height);
+        if self.has_code(address, high).await == Some(false) {
+            return Err(Error::Refused(format!(
+                "there is no contract at {address} on this chain. Check the address and the RPC URL"
+            )));
+        }
+        while low < high {
+            match self.has_code(address, low.midpoint(high)).await {
+                Some(true) => high = low.midpoint(high),
+                Some(false) => low = low.midpoint(high) + 1,
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(high))
+    }
+}
+
 impl EvmChain for Rpc {
+    fn most_addresses(&self) -> usize {
+        self.endpoints.node().limits.lock().addresses
+    }
+
     fn logs(&self, filter: LogFilter) -> LogSource {
         Arc::new(RpcSource::new(self.endpoints.clone(), &filter, self.is_deep))
     }

@@ -1,11 +1,14 @@
 //! The feed's client.
 
-use super::{Info, Request, VERSION, decode};
+use super::{
+    Info, Request, VERSION, decode,
+    peers::{Peer, Peers},
+};
 use counterfoil_core::{
     BlockRef, Error, Head, Network, Page, Reader, Result, Searchable, Source, Span, Standing, async_trait,
     records::Records,
 };
-use counterfoil_net::{Method, Remote, RequestBuilder, StatusCode, fetch};
+use counterfoil_net::{Method, Vitals};
 use parking_lot::Mutex;
 use serde_json::value::RawValue;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -13,15 +16,11 @@ use tokio::time::Instant;
 
 /// How long the server may hold a request. It keeps a quiet consumer's heights under five seconds old.
 const WAIT: Duration = Duration::from_millis(4500);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
-/// A page is a few megabytes, and at worst one enormous block.
-const MOST_PAGE_BYTES: usize = 512 << 20;
 
-/// Another process's index, through its feed.
+/// Another process's index, or several of one chain, through the feed.
 #[derive(Clone)]
 pub struct Upstream {
-    remote: Remote,
-    token: Option<String>,
+    peers: Arc<Peers>,
     every_block: bool,
 }
 
@@ -29,14 +28,22 @@ impl Upstream {
     /// The index at a URL such as `http://host:3800/chains/mainnet`. A token goes before the host, as in
     /// `http://TOKEN@host:3800/…`. Nothing is sent until a source reads.
     pub fn new(url: &str) -> Result<Self> {
-        let mut remote = Remote::new("upstream", url, REQUEST_TIMEOUT)?;
-        Ok(Self { token: remote.take_token(), remote, every_block: false })
+        Self::any_of(&[(url, None)])
     }
 
-    /// Sends this token, if there is one, in place of the URL's.
-    pub fn token(mut self, token: Option<String>) -> Self {
-        token.iter().for_each(|token| self.remote.hide(token));
-        Self { token: token.or(self.token), ..self }
+    /// Indexes of one chain, each with its token unless its URL has that. One that fails or lags is left for
+    /// another. Every read is anchored, so a consumer sees no gap and no repeat.
+    pub fn any_of(urls: &[(&str, Option<String>)]) -> Result<Self> {
+        let peer = |(url, token): &(&str, Option<String>)| {
+            let mut peer = Peer::new(url)?;
+            token.iter().for_each(|token| peer.remote.hide(token));
+            Ok(Peer { token: token.clone().or(peer.token), ..peer })
+        };
+        let peers: Vec<_> = urls.iter().map(peer).collect::<Result<_>>()?;
+        peers
+            .first()
+            .ok_or_else(|| Error::Refused("the list of upstreams is empty. Give an index's URL".into()))?;
+        Ok(Self { peers: Arc::new(Peers::new(peers)), every_block: false })
     }
 
     /// Hears of every new block at once, and not only of those with a match, as a replica must.
@@ -44,43 +51,19 @@ impl Upstream {
         Self { every_block: true, ..self }
     }
 
-    /// What the upstream holds, and where `block` stands there.
-    pub async fn info(&self, block: Option<BlockRef>) -> Result<Info> {
-        let query = block.map(|block| format!("height={}&hash={}", block.height, block.hash));
-        let body = self.send(self.remote.request(Method::GET, "feed", query.as_deref())).await?;
-        let info: Info = serde_json::from_slice(&body)
-            .map_err(|error| self.remote.unavailable(format!("is not a Counterfoil feed: {error}")))?;
-        match info.version {
-            VERSION => Ok(info),
-            other => Err(Error::Refused(self.remote.describe(format!(
-                "speaks version {other} of the feed, and this release {VERSION}. Upgrade the older one"
-            )))),
-        }
+    /// How each has been answering.
+    pub fn vitals(&self) -> Vec<Vitals> {
+        self.peers.all.iter().map(|peer| peer.remote.vitals.clone()).collect()
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Vec<u8>> {
-        let request = self.token.iter().fold(request, RequestBuilder::bearer_auth);
-        let answer =
-            fetch(request, MOST_PAGE_BYTES).await.map_err(|trouble| self.remote.unavailable(trouble))?;
-        if answer.status == StatusCode::OK {
-            return Ok(answer.body);
-        }
-        let body: serde_json::Value = serde_json::from_slice(&answer.body).unwrap_or_default();
-        let said = self.remote.describe(format!(
-            "(HTTP {}) said: {}",
-            answer.status.as_u16(),
-            body["error"].as_str().unwrap_or("nothing")
-        ));
-        // Only the feed's own refusals are final. Any other may be a proxy's, for a moment.
-        Err(match body["code"].as_str() {
-            Some("UNANCHORED") => Error::Unanchored,
-            Some("VALIDATION_ERROR") => Error::Refused(said),
-            Some("AUTHENTICATION_ERROR") => {
-                Error::Refused(format!("{said}. Put it in the URL, as in http://TOKEN@host:3800/chains/NAME"))
-            }
-            Some("NOT_FOUND") => Error::Refused(format!("{said}. The URL should end in /chains/NAME")),
-            _ => Error::Unavailable(said),
-        })
+    /// What the upstream holds, and where `block` stands there.
+    pub async fn info(&self, block: Option<BlockRef>) -> Result<Info> {
+        let place = self.in_use();
+        self.peers.ask(place, self.peers.info(place, block)).await
+    }
+
+    fn in_use(&self) -> usize {
+        *self.peers.in_use.borrow()
     }
 }
 
@@ -93,7 +76,7 @@ impl Searchable for Upstream {
     ) -> Arc<dyn Source<Batch = Records>> {
         let filter = RawValue::from_string(filter).expect("a chain's filter is JSON");
         Arc::new(Feed(Arc::new(Subscription {
-            rewinds: Mutex::default(),
+            checked: Mutex::default(),
             upstream: self.clone(),
             kind,
             filter,
@@ -106,8 +89,8 @@ impl Searchable for Upstream {
 struct Feed(Arc<Subscription>);
 
 struct Subscription {
-    /// How many rewinds its consumer has been told of.
-    rewinds: Mutex<Option<usize>>,
+    /// The upstream whose chain its consumer has checked, and how many rewinds that one told of.
+    checked: Mutex<Option<(usize, usize)>>,
     upstream: Upstream,
     kind: &'static str,
     filter: Box<RawValue>,
@@ -129,8 +112,9 @@ impl Source for Feed {
     }
 
     async fn network(&self) -> Result<Network> {
-        let network = self.0.upstream.info(None).await?.network;
-        *self.0.rewinds.lock() = Some(network.rewinds.len());
+        let (place, peers) = (self.0.upstream.in_use(), &self.0.upstream.peers);
+        let network = peers.ask(place, peers.info(place, None)).await?.network;
+        *self.0.checked.lock() = Some((place, network.rewinds.len()));
         Network::expect_kind(self.0.kind, network.kind()).map(|()| network)
     }
 
@@ -148,12 +132,8 @@ impl Source for Feed {
     }
 
     async fn standing(&self, block: BlockRef) -> Result<Standing> {
-        self.0
-            .upstream
-            .info(Some(block))
-            .await?
-            .standing
-            .ok_or_else(|| self.0.upstream.remote.unavailable("did not say where a block stands"))
+        let standing = self.0.upstream.info(Some(block)).await?.standing;
+        standing.ok_or_else(|| Error::Unavailable("the upstream did not say where a block stands".into()))
     }
 
     fn read(&self, span: Span) -> Box<dyn Reader<Batch = Records>> {
@@ -174,6 +154,8 @@ impl Reader for FeedReader {
 
     async fn next(&mut self) -> Result<Page<Records>> {
         let (Subscription { upstream, filter, head, .. }, span) = (&*self.subscription, self.span);
+        let (place, rewinds) = self.subscription.checked.lock().unzip();
+        let place = place.unwrap_or_else(|| upstream.in_use());
         let request = Request {
             version: VERSION,
             filter,
@@ -184,20 +166,20 @@ impl Reader for FeedReader {
             finalized_only: span.finalized_only,
             wait_ms: self.wait.as_millis() as u64,
             every_block: upstream.every_block,
-            rewinds: *self.subscription.rewinds.lock(),
+            rewinds,
         };
         let body = serde_json::to_vec(&request).expect("a request is JSON");
-        let bytes = upstream
-            .send(
-                upstream
-                    .remote
-                    .request(Method::POST, "feed", None)
-                    .header("content-type", "application/json")
-                    .body(body),
-            )
+        let peer = &upstream.peers.all[place];
+        let request = peer
+            .remote
+            .request(Method::POST, "feed", None)
+            .header("content-type", "application/json")
+            .body(body);
+        let damaged = || peer.remote.unavailable("sent a page that is damaged or out of order");
+        let page = upstream
+            .peers
+            .ask(place, async { decode(peer.send(request).await?, &span).ok_or_else(damaged) })
             .await?;
-        let page = decode(bytes, &span)
-            .ok_or_else(|| upstream.remote.unavailable("sent a page that is damaged or out of order"))?;
         *head.lock() = Some((page.head, Instant::now()));
         self.span.pass(&page);
         let is_catching_up =

@@ -1,6 +1,7 @@
 //! The feed: an index's pages over HTTP. `docs/feed.md` describes the protocol.
 
 mod client;
+mod peers;
 
 pub use client::Upstream;
 

@@ -7,7 +7,8 @@
 
 use super::{
     Extent,
-    file::{Draft, corrupt, read_table, unreadable, verify},
+    file::{Blob, Draft, corrupt, read_table, unreadable, verify},
+    segment::Shelf,
 };
 use counterfoil_core::{
     Error, Result,
@@ -16,7 +17,6 @@ use counterfoil_core::{
 use std::{
     fs::File,
     io,
-    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::{
         Arc, OnceLock,
@@ -30,6 +30,8 @@ const PAGE_BYTES: usize = 2048;
 const LONGEST_POSTING_BYTES: usize = 24;
 /// This many runs of like size are merged into one.
 const MERGED_AT_ONCE: usize = 4;
+/// A merge is written on the local disk first, so an archive's runs grow no larger than about a gigabyte.
+const MOST_ARCHIVED_RECORDS: u64 = 64 << 20;
 
 /// A term's key and an ordinal.
 pub(crate) type Posting = (u64, u64);
@@ -41,7 +43,7 @@ pub(crate) struct Run {
     pub extent: Extent,
     path: PathBuf,
     /// Open for the run's whole life, so that a reader outlives the merge that removes it.
-    file: io::Result<File>,
+    file: io::Result<Blob>,
     first_postings: OnceLock<Vec<Posting>>,
 }
 
@@ -51,9 +53,21 @@ impl Run {
     }
 
     /// A missing or damaged file fails the reads that need it, and no others.
-    pub fn open(folder: &Path, id: u64, extent: Extent) -> Self {
+    pub fn open(folder: &Path, id: u64, extent: Extent, shelf: &Shelf) -> Self {
         let path = folder.join(Self::file_name(id));
-        Self { id, extent, file: File::open(&path), path, first_postings: OnceLock::new() }
+        Self { id, extent, file: shelf.blob(&path, id), path, first_postings: OnceLock::new() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self.file, Ok(Blob::Local(_)))
+    }
+
+    pub fn blob(&self) -> Result<Blob> {
+        self.reading(|file| Ok(file.clone()))
     }
 
     /// Writes `postings`, which are sorted, as the run `id`.
@@ -92,13 +106,19 @@ impl Run {
         out.finish(folder, id).map(Some).map_err(failed)
     }
 
-    /// The newest runs, if they are due to be merged.
-    pub fn due_for_merge(runs: &[Arc<Self>]) -> Option<&[Arc<Self>]> {
+    /// Some consecutive runs that are due to be merged.
+    pub fn due_for_merge<'a>(runs: &'a [Arc<Self>], shelf: &Shelf) -> Option<&'a [Arc<Self>]> {
         let size = |run: &Arc<Self>| run.extent.ordinals.end - run.extent.ordinals.start;
-        runs.windows(MERGED_AT_ONCE).find(|runs| size(&runs[0]) <= runs[1..].iter().map(size).sum())
+        let is_affordable = |runs: &[Arc<Self>]| match &shelf.archive {
+            Some(archive) if archive.is_replica => runs.iter().all(|run| run.is_local()),
+            Some(_) => runs.iter().map(size).sum::<u64>() <= MOST_ARCHIVED_RECORDS,
+            None => true,
+        };
+        runs.windows(MERGED_AT_ONCE)
+            .find(|runs| size(&runs[0]) <= runs[1..].iter().map(size).sum() && is_affordable(runs))
     }
 
-    fn reading<T>(&self, read: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
+    fn reading<T>(&self, read: impl FnOnce(&Blob) -> io::Result<T>) -> Result<T> {
         let failed = |error: &io::Error| unreadable(&self.path, self.extent.heights.start, error);
         read(self.file.as_ref().map_err(failed)?).map_err(|error| failed(&error))
     }
@@ -270,6 +290,8 @@ impl RunWriter {
     fn finish(mut self, folder: &Path, id: u64) -> io::Result<Run> {
         self.close_page()?;
         self.draft.finish(&self.table, MAGIC)?;
-        Ok(Run::open(folder, id, self.extent))
+        let path = folder.join(Run::file_name(id));
+        let file = Ok(Blob::Local(File::open(&path)?.into()));
+        Ok(Run { id, extent: self.extent, path, file, first_postings: OnceLock::new() })
     }
 }

@@ -2,12 +2,14 @@
 //!
 //! The trailer is the table's length (u64), its CRC-32 (u32), and eight bytes that name the format.
 
+use crate::archive::{Archive, Object};
 use counterfoil_core::{Error, records::take};
 use std::{
     fs::File,
     io::{self, BufWriter, Write},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 const TRAILER_BYTES: usize = 20;
@@ -49,9 +51,33 @@ impl Drop for Draft {
     }
 }
 
+/// A finished file, here or in the archive.
+#[derive(Clone)]
+pub(crate) enum Blob {
+    Local(Arc<File>),
+    /// With the folder that its pieces are cached in.
+    Archived(Arc<Archive>, Object, PathBuf),
+}
+
+impl Blob {
+    pub fn size_bytes(&self) -> io::Result<u64> {
+        match self {
+            Self::Local(file) => Ok(file.metadata()?.len()),
+            Self::Archived(_, object, _) => Ok(object.bytes),
+        }
+    }
+
+    pub fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
+        match self {
+            Self::Local(file) => file.read_exact_at(out, offset),
+            Self::Archived(archive, object, folder) => archive.read(folder, object, out, offset),
+        }
+    }
+}
+
 /// The table of a finished file.
-pub(super) fn read_table(file: &File, magic: &[u8; 8]) -> io::Result<Vec<u8>> {
-    let table_end = file.metadata()?.len().checked_sub(TRAILER_BYTES as u64).ok_or_else(corrupt)?;
+pub(super) fn read_table(file: &Blob, magic: &[u8; 8]) -> io::Result<Vec<u8>> {
+    let table_end = file.size_bytes()?.checked_sub(TRAILER_BYTES as u64).ok_or_else(corrupt)?;
     let mut trailer = [0; TRAILER_BYTES];
     file.read_exact_at(&mut trailer, table_end)?;
     let mut rest = &trailer[..];

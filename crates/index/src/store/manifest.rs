@@ -4,18 +4,22 @@
 //! it. So a crash can leave only files that nothing names, and opening removes those.
 
 use super::{Extent, Fork};
+use crate::archive::Object;
 use counterfoil_core::{BlockHash, BlockRef, Checkpoint, Error, Position, Result, records::Block};
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Transaction, types::Type};
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 pub(crate) const FILE_NAME: &str = "manifest.db";
 /// The version of the manifest, and of the files that it names.
 const FORMAT: u32 = 1;
-
 const SCHEMA: &str = "
     CREATE TABLE checkpoint (state TEXT NOT NULL, next_file_id INTEGER NOT NULL);
     CREATE TABLE files (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, first_height INTEGER NOT NULL, end_height INTEGER NOT NULL,
                         first_ordinal INTEGER NOT NULL, end_ordinal INTEGER NOT NULL);
+    CREATE TABLE objects (id INTEGER PRIMARY KEY, name TEXT NOT NULL, bytes INTEGER NOT NULL);
     CREATE TABLE tail (height INTEGER PRIMARY KEY, block BLOB NOT NULL);
     CREATE TABLE forks (detected_at_us INTEGER PRIMARY KEY, first_height INTEGER NOT NULL, first_hash BLOB NOT NULL,
                         last_height INTEGER NOT NULL, last_index INTEGER NOT NULL);";
@@ -121,6 +125,17 @@ impl Manifest {
         })
     }
 
+    /// What the archive calls each file that it has.
+    pub fn objects(&self) -> Result<HashMap<u64, Object>> {
+        self.read(|connection| {
+            let object = |row: &rusqlite::Row<'_>| {
+                let (id, name, bytes): (i64, String, i64) = row.try_into()?;
+                Ok((id as u64, Object { name: name.into(), bytes: bytes as u64 }))
+            };
+            connection.prepare("SELECT * FROM objects")?.query_map([], object)?.collect()
+        })
+    }
+
     /// The tail's blocks, joined. Each is stored with its CRC-32 after it.
     pub fn tail(&self) -> Result<Vec<u8>> {
         self.read(|connection| {
@@ -199,7 +214,14 @@ impl Change<'_> {
     }
 
     pub fn drop_file(&self, id: u64) -> rusqlite::Result<()> {
-        self.0.execute("DELETE FROM files WHERE id = ?", [id as i64]).map(drop)
+        self.0
+            .execute_batch(&format!("DELETE FROM files WHERE id = {id}; DELETE FROM objects WHERE id = {id}"))
+    }
+
+    /// Does nothing if the file has been dropped meanwhile.
+    pub fn put_object(&self, id: u64, Object { name, bytes }: &Object) -> rusqlite::Result<()> {
+        let sql = "REPLACE INTO objects SELECT id, ?, ? FROM files WHERE id = ?";
+        self.0.prepare_cached(sql)?.execute((&**name, *bytes as i64, id as i64)).map(drop)
     }
 
     pub fn add_to_tail(&self, mut bytes: &[u8]) -> rusqlite::Result<()> {

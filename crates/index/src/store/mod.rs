@@ -5,8 +5,9 @@
 //! [directory]. The newest blocks are the [tail], kept in the [manifest] and in memory. Readers see an
 //! immutable [`Snapshot`] of it all, which the one [writer] replaces.
 
+mod adopt;
 pub(crate) mod directory;
-mod file;
+pub(crate) mod file;
 pub(crate) mod manifest;
 pub(crate) mod segment;
 pub(crate) mod tail;
@@ -84,7 +85,7 @@ impl Forks {
 }
 
 /// What a segment or a chunk of the tail covers.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Extent {
     /// From its first block to just past its last.
     pub heights: Range<u64>,

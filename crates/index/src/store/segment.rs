@@ -5,9 +5,10 @@
 
 use super::{
     Extent, Frame, blocks,
-    file::{Draft, corrupt, read_table, unreadable, verify},
+    file::{Blob, Draft, corrupt, read_table, unreadable, verify},
     frame_range,
 };
+use crate::archive::{Archive, Object};
 use counterfoil_core::{
     Result,
     records::{Records, take},
@@ -18,7 +19,6 @@ use std::{
     collections::HashMap,
     fs::File,
     io,
-    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -105,11 +105,44 @@ impl FrameWriter {
 pub(crate) struct Shelf {
     pub folder: PathBuf,
     tables: Mutex<HashMap<u64, Arc<[Frame]>>>,
+    pub archive: Option<Arc<Archive>>,
+    /// The segments and runs that the archive has, by their ids.
+    objects: Mutex<HashMap<u64, Object>>,
 }
 
 impl Shelf {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder, tables: Mutex::default() }
+    pub fn new(folder: PathBuf, archive: Option<Arc<Archive>>, objects: HashMap<u64, Object>) -> Self {
+        Self { folder, tables: Mutex::default(), archive, objects: objects.into() }
+    }
+
+    pub fn object(&self, id: u64) -> Option<Object> {
+        self.objects.lock().get(&id).cloned()
+    }
+
+    pub fn note_object(&self, id: u64, object: Object) {
+        self.objects.lock().insert(id, object);
+    }
+
+    /// The file `id`: at `path` if it is there, or else in the archive.
+    pub fn blob(&self, path: &Path, id: u64) -> io::Result<Blob> {
+        File::open(path).map(|file| Blob::Local(file.into())).or_else(|error| {
+            match (self.archive.clone(), self.object(id)) {
+                (Some(archive), Some(object)) => Ok(Blob::Archived(archive, object, self.folder.clone())),
+                (None, Some(_)) => {
+                    Err(io::Error::other("it is in an archive, which the config no longer names"))
+                }
+                (_, None) => Err(error),
+            }
+        })
+    }
+
+    pub fn blob_of(&self, segment: &Segment) -> Result<Blob> {
+        let path = self.folder.join(segment.file_name());
+        self.blob(&path, segment.id).map_err(|error| unreadable(&path, segment.extent.heights.start, &error))
+    }
+
+    pub fn is_local(&self, segment: &Segment) -> bool {
+        self.folder.join(segment.file_name()).exists()
     }
 
     pub fn open<'a>(&'a self, segment: &'a Segment) -> Result<OpenSegment<'a>> {
@@ -145,7 +178,7 @@ pub(crate) struct OpenSegment<'a> {
     shelf: &'a Shelf,
     segment: &'a Segment,
     pub frames: Arc<[Frame]>,
-    file: Option<File>,
+    file: Option<Blob>,
 }
 
 /// Room for one frame, reused from frame to frame.
@@ -156,9 +189,9 @@ pub(crate) struct FrameBuffer {
 }
 
 impl OpenSegment<'_> {
-    fn with_file<T>(&mut self, read: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
+    fn with_file<T>(&mut self, read: impl FnOnce(&Blob) -> io::Result<T>) -> Result<T> {
         let path = || self.shelf.folder.join(self.segment.file_name());
-        let file = self.file.take().map_or_else(|| File::open(path()), Ok);
+        let file = self.file.take().map_or_else(|| self.shelf.blob(&path(), self.segment.id), Ok);
         file.and_then(|file| read(self.file.insert(file)))
             .map_err(|error| unreadable(&path(), self.segment.extent.heights.start, &error))
     }

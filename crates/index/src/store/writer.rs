@@ -12,7 +12,7 @@ use super::{
     split_blocks,
     tail::{self, MOST_CHUNK_BYTES, PLACE_BITS},
 };
-use crate::Tuning;
+use crate::{Archive, Tuning};
 use counterfoil_core::{
     BlockRef, Catalog, Checkpoint, Error, Head, Position, Result, local::file_error, records::Records,
 };
@@ -22,18 +22,20 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
+    time::{Instant, SystemTime},
 };
 
 pub(crate) const SEGMENTS: &str = "segments";
 pub(crate) const DIRECTORY: &str = "directory";
 
 pub(crate) struct Writer {
-    folder: PathBuf,
-    catalog: Arc<dyn Catalog>,
+    pub(super) folder: PathBuf,
+    pub(super) catalog: Arc<dyn Catalog>,
     tuning: Tuning,
-    manifest: Manifest,
+    pub(super) manifest: Manifest,
     next_file_id: u64,
+    /// Segments whose place the archive's have taken, and since when.
+    pub(super) replaced: Vec<(Segment, Instant)>,
     pub checkpoint: Checkpoint,
     pub snapshot: Snapshot,
 }
@@ -44,15 +46,21 @@ impl Writer {
         folder: &Path,
         manifest: Manifest,
         catalog: Arc<dyn Catalog>,
-        tuning: Tuning,
+        mut tuning: Tuning,
+        archive: Option<Arc<Archive>>,
     ) -> Result<Self> {
+        if archive.as_ref().is_some_and(|archive| archive.is_replica) {
+            // A replica seals blocks itself only when the archiver has fallen well behind.
+            tuning.segment_bytes *= 4;
+        }
+        let shelf = Arc::new(Shelf::new(folder.join(SEGMENTS), archive, manifest.objects()?));
         let (checkpoint, next_file_id) = manifest.checkpoint()?;
         let segments =
             manifest.files(FileKind::Segment)?.into_iter().map(|(id, extent)| Segment { id, extent });
         let runs = manifest
             .files(FileKind::Run)?
             .into_iter()
-            .map(|(id, extent)| Arc::new(Run::open(&folder.join(DIRECTORY), id, extent)));
+            .map(|(id, extent)| Arc::new(Run::open(&folder.join(DIRECTORY), id, extent, &shelf)));
         let mut forks = Forks::default();
         manifest.forks()?.into_iter().for_each(|fork| forks.add(fork));
         let mut snapshot = Snapshot {
@@ -60,7 +68,7 @@ impl Writer {
             heights: 0..0,
             head: Head { tip_height: 0, finalized: None },
             newest_time: None,
-            shelf: Arc::new(Shelf::new(folder.join(SEGMENTS))),
+            shelf: shelf.clone(),
             segments: Arc::new(segments.collect()),
             runs: Arc::new(runs.collect()),
             tail: Vec::new(),
@@ -74,6 +82,7 @@ impl Writer {
             tuning,
             manifest,
             next_file_id,
+            replaced: Vec::new(),
             checkpoint: checkpoint.clone(),
             snapshot: snapshot.clone(),
         };
@@ -99,7 +108,7 @@ impl Writer {
         fs::File::open(&self.folder)?.sync_all()
     }
 
-    fn install(&mut self, mut snapshot: Snapshot, checkpoint: &Checkpoint) {
+    pub(super) fn install(&mut self, mut snapshot: Snapshot, checkpoint: &Checkpoint) {
         snapshot.heights = checkpoint.question.start_height..checkpoint.cursor().next_height;
         snapshot.network = checkpoint.network.clone();
         let tip_height = snapshot.head.tip_height.max(snapshot.heights.end.saturating_sub(1));
@@ -203,7 +212,7 @@ impl Writer {
     }
 
     /// What cannot be removed now is removed when the index is next opened.
-    fn remove_files<'a>(
+    pub(super) fn remove_files<'a>(
         &self,
         segments: impl IntoIterator<Item = &'a Segment>,
         run_ids: impl IntoIterator<Item = u64>,
@@ -251,7 +260,7 @@ impl Writer {
                 heights: run.extent.heights.start..end_height,
                 ordinals: run.extent.ordinals.start..end_ordinal,
             };
-            Arc::new(Run::open(&self.folder.join(DIRECTORY), run.id, extent))
+            Arc::new(Run::open(&self.folder.join(DIRECTORY), run.id, extent, &self.snapshot.shelf))
         });
         let dropped_runs: Vec<_> = cut_runs.iter().skip(shortened.iter().len()).map(|run| run.id).collect();
 

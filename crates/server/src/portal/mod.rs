@@ -6,7 +6,7 @@ mod query;
 use crate::reply::{Refusal, answer};
 use axum::{
     Json, Router,
-    extract::{Path, RawQuery, State, rejection::BytesRejection},
+    extract::{Path, RawQuery, State},
     http::{HeaderMap, StatusCode, header},
     response::{AppendHeaders, IntoResponse, Response},
     routing::{get, post},
@@ -93,10 +93,10 @@ async fn block_at_time(
 async fn stream(
     State(index): State<Index>,
     headers: HeaderMap,
-    body: Result<Bytes, BytesRejection>,
+    body: Bytes,
     finalized_only: bool,
 ) -> Result<Response, Refusal> {
-    let query = Query::parse(&body?)?;
+    let query = Query::parse(&body)?;
     let prepare =
         |filter: &LogFilter, is_needed: bool| is_needed.then(|| index.prepare(&filter.to_json())).transpose();
     let (matches, everything) = (

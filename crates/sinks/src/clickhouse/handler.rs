@@ -4,7 +4,7 @@ use super::{Rollback, Session, Writer, ledger, server::is_transient, undo};
 use crate::shared::declared;
 use clickhouse::Client;
 use counterfoil_core::{
-    BoxError, Error, Events, Located, OwnedTable, Result, async_trait,
+    BoxError, Checkpoint, Error, Events, Located, OwnedTable, Result, async_trait,
     table::{Reject, Schema},
 };
 use std::{pin::Pin, sync::Arc};
@@ -91,13 +91,13 @@ impl<T: Located> Writer for Handler<T> {
         Ok(())
     }
 
-    async fn write(&mut self, session: &Session, batch: Events<T>) -> Result<()> {
+    async fn write(&mut self, session: &Session, batch: Events<T>, checkpoint: &Checkpoint) -> Result<()> {
         if !batch.events.is_empty() {
             (self.handle)(&session.user_client(), &batch.events)
                 .await
                 .map_err(|error| handler_error(session, error))?;
         }
-        ledger::insert(&session.server, Reject::chunk(&session.fence.pipeline, &batch.rejects).as_slice())
+        ledger::insert(session, checkpoint, Reject::chunk(&session.fence.pipeline, &batch.rejects).as_slice())
             .await
     }
 

@@ -6,7 +6,7 @@ use crate::{
     shared::{CHECKPOINTS, Found, Shape, literal, quoted, quoted_list, taken},
 };
 use counterfoil_core::{
-    Error, OwnedTable, Result, async_trait,
+    Checkpoint, Error, OwnedTable, Result, async_trait,
     table::{Chunk, Column, ColumnType, RESERVED_PREFIX, Rows, Schema, Value},
 };
 use std::sync::Arc;
@@ -15,6 +15,10 @@ use std::sync::Arc;
 const PIECE_BYTES: usize = 1 << 20;
 /// A ledger's own columns. The version pairs a row with its cancelling twin in any order of merges.
 const LEDGER_COLUMNS: [&str; 2] = ["_sign Int8", "_version UInt64"];
+/// A version is the sequence of the checkpoint that its row came with, above this many bits of its writer's count.
+const WRITER_BITS: u32 = 24;
+/// That sequence, in SQL. It tells a backfill's uncommitted rows from the others below the cursor.
+pub(super) const SEQUENCE: &str = "bitShiftRight(_version, 24)";
 const OWNER_COMMENT: &str = "Counterfoil pipeline ";
 
 #[async_trait]
@@ -33,11 +37,11 @@ impl Writer for Tables {
         Ok(())
     }
 
-    async fn write(&mut self, session: &Session, rows: Rows) -> Result<()> {
+    async fn write(&mut self, session: &Session, rows: Rows, checkpoint: &Checkpoint) -> Result<()> {
         let mut chunks = rows.into_chunks(&session.fence.pipeline);
         chunks.sort_by(|a, b| a.schema.name.cmp(&b.schema.name));
         for table in chunks.chunk_by(|a, b| a.schema.name == b.schema.name) {
-            insert(&session.server, table).await?;
+            insert(session, checkpoint, table).await?;
         }
         Ok(())
     }
@@ -57,7 +61,7 @@ fn integer_bytes(bits: u16) -> usize {
     usize::from(bits.div_ceil(8)).next_power_of_two()
 }
 
-fn type_name(column: &Column) -> String {
+pub(super) fn type_name(column: &Column) -> String {
     let name = match column.ty {
         ColumnType::Bool => "Bool".into(),
         ColumnType::Int(bits) => format!("Int{}", integer_bytes(bits) * 8),
@@ -123,7 +127,7 @@ pub(super) async fn find(server: &Server, pipeline: &str, table: &OwnedTable) ->
     Ok(Some(Found { shape: Shape { columns, key: described.sorting_key }, has_rows }))
 }
 
-async fn check_owner(server: &Server, view: &str, pipeline: &str) -> Result<()> {
+pub(super) async fn check_owner(server: &Server, view: &str, pipeline: &str) -> Result<()> {
     let Some(Described { comment, .. }) = describe(server, view).await? else { return Ok(()) };
     match comment.strip_prefix(OWNER_COMMENT) {
         Some(owner) if owner == pipeline => Ok(()),
@@ -168,8 +172,7 @@ pub(super) async fn create_database(server: &Server) -> Result<()> {
 
 /// Creates the ledger and its view, where missing. With no `owner`, each row names its own pipeline.
 pub(super) async fn create(server: &Server, schema: &Schema, owner: Option<&str>) -> Result<()> {
-    let (ledger, view, on_cluster) =
-        (server.name(&name(&schema.name)), server.name(&schema.name), server.on_cluster());
+    let (ledger, on_cluster) = (server.name(&name(&schema.name)), server.on_cluster());
     if describe(server, &name(&schema.name)).await?.is_none() {
         let define = |column: &Column| {
             let note = column.note.map(|note| format!(" COMMENT {}", literal(note))).unwrap_or_default();
@@ -182,38 +185,54 @@ pub(super) async fn create(server: &Server, schema: &Schema, owner: Option<&str>
             .execute(&format!("CREATE TABLE IF NOT EXISTS {ledger}{on_cluster} ({columns}) {engine}"))
             .await?;
     }
-    if describe(server, &schema.name).await?.is_none() {
-        let (columns, checkpoints) =
-            (quoted_list(schema.columns.iter().map(|column| &column.name)), server.name(CHECKPOINTS));
-        let committed = match owner {
-            Some(owner) => format!(
-                "{} < (SELECT argMax(next_height, version) FROM {checkpoints} WHERE pipeline = {})",
-                quoted(&schema.columns[schema.key[0]].name),
-                literal(owner),
-            ),
-            None => format!(
-                "block_number < (SELECT CAST((groupArray(name), groupArray(next)), 'Map(String, UInt64)') FROM \
-                 (SELECT pipeline AS name, argMax(next_height, version) AS next FROM {checkpoints} GROUP BY name))[pipeline]"
-            ),
-        };
-        let comment = owner
-            .map(|owner| format!(" COMMENT {}", literal(&format!("{OWNER_COMMENT}{owner}"))))
-            .unwrap_or_default();
-        server.execute(&format!("CREATE VIEW IF NOT EXISTS {view}{on_cluster} AS (SELECT {columns} FROM {ledger} FINAL WHERE {committed}){comment}")).await?;
+    let (columns, checkpoints) =
+        (quoted_list(schema.columns.iter().map(|column| &column.name)), server.name(CHECKPOINTS));
+    let newest = "argMax((next_height, sequence), version)";
+    let (stored, ours, height) = match owner {
+        Some(owner) => {
+            let stored = format!("SELECT {newest} FROM {checkpoints} WHERE pipeline = {}", literal(owner));
+            (stored, "_stored", schema.columns[schema.key[0]].name.as_str())
+        }
+        None => {
+            let each = format!("SELECT pipeline AS name, {newest} AS next FROM {checkpoints} GROUP BY name");
+            let map = "CAST((groupArray(name), groupArray(next)), 'Map(String, Tuple(UInt64, UInt64))')";
+            (format!("SELECT {map} FROM ({each})"), "_stored[pipeline]", "block_number")
+        }
+    };
+    let committed =
+        format!("{} < tupleElement({ours}, 1) AND {SEQUENCE} <= tupleElement({ours}, 2)", quoted(height));
+    let query = format!("WITH ({stored}) AS _stored SELECT {columns} FROM {ledger} FINAL WHERE {committed}");
+    create_view(server, &schema.name, &query, owner).await
+}
+
+/// Creates the view if it is missing. Fails if it is not its `owner`'s.
+pub(super) async fn create_view(server: &Server, view: &str, query: &str, owner: Option<&str>) -> Result<()> {
+    if describe(server, view).await?.is_none() {
+        let comment = owner.map(|owner| format!(" COMMENT {}", literal(&format!("{OWNER_COMMENT}{owner}"))));
+        let (name, on_cluster, comment) =
+            (server.name(view), server.on_cluster(), comment.unwrap_or_default());
+        server
+            .execute(&format!("CREATE VIEW IF NOT EXISTS {name}{on_cluster} AS ({query}){comment}"))
+            .await?;
     }
     // Of two pipelines that raced for this name, only one has its comment there.
     match owner {
-        Some(owner) => check_owner(server, &schema.name, owner).await,
+        Some(owner) => check_owner(server, view, owner).await,
         None => Ok(()),
     }
 }
 
-/// Adds `chunks`, which are all of one table, to its ledger.
-pub(super) async fn insert(server: &Server, chunks: &[Chunk]) -> Result<()> {
+/// Adds `chunks`, which are all of one table and come with `checkpoint`, to its ledger.
+pub(super) async fn insert(
+    Session { server, fence }: &Session,
+    checkpoint: &Checkpoint,
+    chunks: &[Chunk],
+) -> Result<()> {
     let Some(Chunk { schema, .. }) = chunks.first() else { return Ok(()) };
     let sql = format!("INSERT INTO {} FORMAT RowBinary", server.name(&name(&schema.name)));
     let mut insert = server.client.insert_formatted_with(sql);
-    let (mut piece, version) = (Vec::new(), fastrand::u64(..));
+    let (mut piece, version) =
+        (Vec::new(), (checkpoint.sequence << WRITER_BITS) + (fence.epoch >> 32) % (1 << WRITER_BITS));
     let sent = async {
         for chunk in chunks {
             let views = chunk.views();

@@ -6,9 +6,11 @@
 //! either becomes visible in one step. Every start cancels what lies past the checkpoint once more, after
 //! fencing off the writers before it.
 
+mod derived;
 mod fence;
 mod handler;
 mod ledger;
+pub(crate) mod reader;
 mod server;
 mod undo;
 
@@ -18,12 +20,13 @@ pub use undo::Rollback;
 
 use crate::{
     TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, literal, select_sql},
+    shared::{CHECKPOINTS, LISTS, Ownership, Positioned, declared_tables, literal},
+    sql::Dialect,
 };
 use counterfoil_core::{
     Batch, Checkpoint, Error, Gather, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
     local::{Worker, lock_writer},
-    table::{ColumnType, Fingerprint, Fingerprinter, REJECTS_TABLE, Schema, check_name},
+    table::{Chunk, Derived, REJECTS_TABLE, Recall, Schema, check_name},
 };
 use fence::Fence;
 use server::Server;
@@ -45,7 +48,7 @@ pub trait Writer: Send + 'static {
     #[doc(hidden)]
     async fn prepare(&mut self, session: &Session) -> Result<()>;
     #[doc(hidden)]
-    async fn write(&mut self, session: &Session, batch: Self::Batch) -> Result<()>;
+    async fn write(&mut self, session: &Session, batch: Self::Batch, checkpoint: &Checkpoint) -> Result<()>;
     /// Undoes what is not in a ledger.
     #[doc(hidden)]
     async fn undo(&mut self, rollback: &Rollback) -> Result<()>;
@@ -69,6 +72,15 @@ impl Session {
         self.store_state(checkpoint, &checkpoint.to_json()).await
     }
 
+    async fn insert(&self, sql: String, row: String) -> Result<()> {
+        let mut insert = self.server.client.insert_formatted_with(sql);
+        let sent = async {
+            insert.send(row.into()).await?;
+            insert.end().await
+        };
+        sent.await.map_err(|error| self.server.error(&error))
+    }
+
     /// An empty `state` stands for no checkpoint.
     async fn store_state(&self, checkpoint: &Checkpoint, state: &str) -> Result<()> {
         let Checkpoint { pipeline, sequence, .. } = checkpoint;
@@ -77,15 +89,7 @@ impl Session {
         let (epoch, next_height, state) =
             (self.fence.epoch, checkpoint.cursor().next_height, state.replace('\\', "\\\\"));
         let row = format!("{pipeline}\t{epoch}\t{sequence}\t{next_height}\t{receipt}\t{state}\n");
-        let mut insert = self.server.client.insert_formatted_with(format!(
-            "INSERT INTO {} FORMAT TabSeparated",
-            self.server.name(CHECKPOINTS)
-        ));
-        let sent = async {
-            insert.send(row.into()).await?;
-            insert.end().await
-        };
-        sent.await.map_err(|error| self.server.error(&error))
+        self.insert(format!("INSERT INTO {} FORMAT TabSeparated", self.server.name(CHECKPOINTS)), row).await
     }
 }
 
@@ -173,9 +177,12 @@ impl<W: Writer> ClickHouse<W> {
     async fn repair(&mut self, session: &Session, checkpoint: &Checkpoint) -> Result<()> {
         let rollback = Rollback::new(session.clone(), checkpoint.cursor());
         for rows in Positioned::all(checkpoint).collect::<Vec<_>>() {
-            rollback
-                .remove(&ledger::name(rows.table), &rows.condition(">=", checkpoint.cursor().next_height))
-                .await?;
+            let mut past = rows.condition(">=", checkpoint.cursor().next_height);
+            if let Some(owed) = checkpoint.owed_heights() {
+                let uncommitted = format!("{} > {}", ledger::SEQUENCE, checkpoint.sequence);
+                past = format!("{} AND ({past} OR {uncommitted})", rows.condition(">=", owed.start));
+            }
+            rollback.remove(&ledger::name(rows.table), &past).await?;
         }
         self.writer.undo(&rollback).await
     }
@@ -203,8 +210,13 @@ impl<W: Writer> Sink for ClickHouse<W> {
             let found = ledger::find(server, pipeline, &table).await?;
             ownership.check(&table.name, found.as_ref(), schema.as_deref().map(ledger::shape))?;
         }
+        for derived in &first.question.derived {
+            ledger::check_owner(server, derived.name(), pipeline).await?;
+        }
         ledger::create_database(server).await?;
         self.writer.prepare(&session).await?;
+        let schemas = Vec::from_iter(self.writer.tables().into_iter().filter_map(|(_, schema)| schema));
+        derived::create(server, first, ownership.stored(), &schemas).await?;
         ledger::create(server, &REJECTS_TABLE, None).await?;
         Self::fence_off(&session, first).await?;
         // Only now is the stored checkpoint sure to stay as it is.
@@ -216,7 +228,7 @@ impl<W: Writer> Sink for ClickHouse<W> {
 
     async fn commit(&mut self, batch: W::Batch, checkpoint: &Checkpoint) -> Result<()> {
         let session = self.claimed(checkpoint)?;
-        let written = self.writer.write(&session, batch).await;
+        let written = self.writer.write(&session, batch, checkpoint).await;
         if let Err(Error::Handler(_)) = written
             && let Some(stored) = self.checkpoints(Some(&checkpoint.pipeline)).await?.pop()
         {
@@ -231,6 +243,26 @@ impl<W: Writer> Sink for ClickHouse<W> {
         let session = self.claimed(checkpoint)?;
         session.store(checkpoint).await?;
         self.repair(&session, checkpoint).await
+    }
+
+    async fn grow(&mut self, stored: &Checkpoint, grown: &Checkpoint) -> Result<()> {
+        let (session, wanted) = (self.claimed(grown)?, derived::indexes(&grown.question));
+        for (name, (ledger, _)) in derived::indexes(&stored.question) {
+            if !wanted.contains_key(&name) {
+                session
+                    .server
+                    .execute(&format!(
+                        "ALTER TABLE {} DROP INDEX IF EXISTS {name}",
+                        session.server.name(&ledger)
+                    ))
+                    .await?;
+            }
+        }
+        session.store(grown).await
+    }
+
+    async fn settle(&mut self, stored: &Checkpoint) -> Result<()> {
+        derived::create_indexes(&self.claimed(stored)?.server, &stored.question).await
     }
 
     fn profile(&self) -> SinkProfile {
@@ -256,48 +288,37 @@ impl TableSink for ClickHouse {
         Ok(sum)
     }
 
-    async fn fingerprints(
-        &mut self,
-        _: &Checkpoint,
-        schema: &Arc<Schema>,
-        heights: RangeInclusive<u64>,
-    ) -> Result<Vec<Fingerprint>> {
-        let show = |ty, name| match ty {
-            ColumnType::Bool | ColumnType::Time => format!("toString(toUInt32({name}))"),
-            _ => format!("toString({name})"),
-        };
-        // No stored text has a NUL, so one can stand for null.
-        let select = select_sql(schema, &self.server.name(&schema.name), &heights, |ty, name| {
-            format!("ifNull({}, char(0))", show(ty, name))
-        });
-        let select = select.replacen("SELECT ", "SELECT [", 1).replacen(" FROM ", "] FROM ", 1);
-        let mut held = Fingerprinter::new(schema);
-        for values in self.server.rows::<Vec<String>>(&select).await? {
-            values.iter().for_each(|value| held.text(Some(value.as_str()).filter(|value| *value != "\0")));
-        }
-        Ok(held.fingerprints)
-    }
-
-    async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {
+    async fn remove(&mut self, stored: &Checkpoint, kept: Option<&Checkpoint>) -> Result<()> {
         let session = self.begin_session(&stored.pipeline).await?;
         Self::fence_off(&session, stored).await?;
         let (server, on_cluster) = (&session.server, session.server.on_cluster());
-        // First back to the start, so that a reset which is cut short leaves a pipeline that can run.
         let Some(stored) = self.checkpoints(Some(&stored.pipeline)).await?.pop() else { return Ok(()) };
-        let emptied = stored.emptied();
-        session.store(&emptied).await?;
+        // The checkpoint goes first, so that a removal which is cut short leaves a pipeline that can run.
+        let (emptied, question) =
+            (stored.emptied(), kept.map(|kept| kept.question.clone()).unwrap_or_default());
+        session.store(kept.unwrap_or(&emptied)).await?;
         let rollback = Rollback::new(session.clone(), emptied.cursor());
-        for rows in Positioned::all(&stored).collect::<Vec<_>>() {
+        let is_gone = |table: &&str| question.table_names().all(|name| name != *table);
+        let mut dropped = Vec::from_iter(
+            stored.question.derived.iter().map(Derived::name).filter(is_gone).map(str::to_owned),
+        );
+        for rows in Vec::from_iter(Positioned::all(&stored).filter(|rows| is_gone(&rows.table))) {
             let name = ledger::name(rows.table);
+            if rows.pipeline.is_some() {
+                rollback.remove(&name, &rows.not_of(&question)).await?;
+                continue;
+            }
             // The user's materialized views outlive the ledger, so they must hear that its rows are gone.
-            if rows.pipeline.is_some() || !undo::dependent_views(server, &name).await?.is_empty() {
-                rollback.remove(&name, &rows.condition(">=", 0)).await?;
+            if !undo::dependent_views(server, &name).await?.is_empty() {
+                rollback.remove(&name, "1").await?;
             }
-            for table in [rows.table, &name].into_iter().filter(|_| rows.pipeline.is_none()) {
-                server
-                    .execute(&format!("DROP TABLE IF EXISTS {}{on_cluster} SYNC", server.name(table)))
-                    .await?;
-            }
+            dropped.extend([rows.table.to_owned(), name]);
+        }
+        for table in dropped {
+            server.execute(&format!("DROP TABLE IF EXISTS {}{on_cluster} SYNC", server.name(&table))).await?;
+        }
+        if kept.is_some() {
+            return Ok(());
         }
         for table in declared_tables(&stored).collect::<Vec<_>>() {
             if ledger::describe(server, table).await?.is_some() {
@@ -305,5 +326,41 @@ impl TableSink for ClickHouse {
             }
         }
         session.store_state(&emptied.emptied(), "").await
+    }
+}
+
+#[async_trait]
+impl Recall for ClickHouse {
+    async fn scan(&mut self, schema: &Arc<Schema>, heights: RangeInclusive<u64>) -> Result<Chunk> {
+        let sql = Dialect::ClickHouse.scan(schema, &self.server.name(&schema.name), &heights);
+        let rows = self.server.read(schema, &sql, &Vec::new(), usize::MAX).await;
+        Ok(rows.map_err(|error| self.server.error(&error))?.finish())
+    }
+
+    async fn keep(&mut self, digest: &str, text: &str) -> Result<()> {
+        let session = self.session.as_ref().expect("only a writer keeps lists");
+        let (server, table) = (&session.server, self.server.name(LISTS));
+        let (on_cluster, engine) = (server.on_cluster(), server.engine("ReplacingMergeTree", "digest"));
+        server
+            .execute(&format!(
+                "CREATE TABLE IF NOT EXISTS {table}{on_cluster} (digest String, list String) {engine}"
+            ))
+            .await?;
+        session
+            .insert(format!("INSERT INTO {table} FORMAT TabSeparatedRaw"), format!("{digest}\t{text}\n"))
+            .await
+    }
+
+    async fn kept(&mut self, digest: &str) -> Result<Option<String>> {
+        if ledger::describe(&self.server, LISTS).await?.is_none() {
+            return Ok(None);
+        }
+        self.server
+            .row(&format!(
+                "SELECT list FROM {} WHERE digest = {} LIMIT 1",
+                self.server.name(LISTS),
+                literal(digest)
+            ))
+            .await
     }
 }

@@ -2,12 +2,16 @@
 
 use crate::{
     shared::{literal, parse_url, percent_decoded, quoted, redact},
+    sql::Parameters,
     tls::{self, Trust},
 };
 use clickhouse::{Client, Compression, Row, RowOwned, RowRead};
-use counterfoil_core::{Error, Result, causes};
+use counterfoil_core::{
+    Error, Result, causes,
+    table::{Schema, TextRows},
+};
 use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioExecutor};
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 use url::Host;
 
 /// Codes that waiting can mend: time-outs, a full disk or memory, too many parts or queries, a replica or
@@ -130,6 +134,27 @@ impl Server {
 
     pub async fn row<T: Row + RowOwned + RowRead>(&self, sql: &str) -> Result<Option<T>> {
         Ok(self.rows(sql).await?.pop())
+    }
+
+    /// The rows of a query for plain text, until they end or have reached `most_bytes`.
+    pub async fn read(
+        &self,
+        schema: &Arc<Schema>,
+        sql: &str,
+        parameters: &Parameters,
+        most_bytes: usize,
+    ) -> clickhouse::error::Result<TextRows> {
+        let numbered = parameters.iter().zip(1..);
+        let query = numbered.fold(self.client.query_raw(sql), |query, ((_, text), number)| {
+            query.param(&format!("p{number}"), text)
+        });
+        let (mut rows, mut texts) = (query.fetch::<Vec<String>>()?, TextRows::new(schema.clone()));
+        while texts.size_bytes() < most_bytes
+            && let Some(values) = rows.next().await?
+        {
+            values.iter().for_each(|value| texts.text(Some(value.as_str()).filter(|value| *value != "\0")));
+        }
+        Ok(texts)
     }
 
     /// Sorts an error by what to do about it.

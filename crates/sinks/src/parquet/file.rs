@@ -8,7 +8,7 @@ use arrow_array::{
     types::{Int64Type, TimestampMillisecondType, UInt64Type},
 };
 use arrow_schema::{DataType, SchemaRef};
-use counterfoil_core::table::{Chunk, ColumnType, Fingerprinter, Value};
+use counterfoil_core::table::{Chunk, ColumnType, Schema, TextRows, Value};
 use parquet::{
     arrow::{
         ArrowWriter, ProjectionMask, arrow_reader::ParquetRecordBatchReaderBuilder,
@@ -116,28 +116,33 @@ pub(super) fn tally(path: &Path, rows: &Positioned<'_>, height: u64) -> io::Resu
 /// Gives `held` the file's rows at `heights`.
 pub(super) fn read(
     path: &Path,
-    rows: &Positioned<'_>,
+    schema: &Schema,
     heights: &RangeInclusive<u64>,
-    held: &mut Fingerprinter<'_>,
+    held: &mut TextRows,
 ) -> io::Result<()> {
     for batch in ParquetRecordBatchReaderBuilder::try_new(File::open(path)?)?.build()? {
         let batch = batch.map_err(io::Error::other)?;
-        let wanted = integers(&batch, rows.height_column)?
+        let column = |name| {
+            batch.column_by_name(name).ok_or_else(|| io::Error::other(format!("it has no column `{name}`")))
+        };
+        let arrays: Vec<_> =
+            schema.columns.iter().map(|wanted| column(&wanted.name)).collect::<io::Result<_>>()?;
+        let wanted = integers(&batch, &schema.columns[schema.key[0]].name)?
             .iter()
             .enumerate()
             .filter(|(_, height)| heights.contains(&(**height as u64)));
-        for (row, array) in wanted.flat_map(|(row, _)| std::iter::repeat(row).zip(batch.columns())) {
+        for (row, array) in wanted.flat_map(|(row, _)| std::iter::repeat(row).zip(&arrays)) {
             match array.data_type() {
                 _ if array.is_null(row) => held.text(None),
-                DataType::Boolean => held.integer(Some(u8::from(array.as_boolean().value(row)))),
-                DataType::Int64 => held.integer(Some(array.as_primitive::<Int64Type>().value(row))),
-                DataType::UInt64 => held.integer(Some(array.as_primitive::<UInt64Type>().value(row))),
+                DataType::Boolean => held.integer(u8::from(array.as_boolean().value(row))),
+                DataType::Int64 => held.integer(array.as_primitive::<Int64Type>().value(row)),
+                DataType::UInt64 => held.integer(array.as_primitive::<UInt64Type>().value(row)),
                 DataType::Utf8 => held.text(Some(array.as_string::<i32>().value(row))),
                 other => {
                     let times = array
                         .as_primitive_opt::<TimestampMillisecondType>()
                         .ok_or_else(|| io::Error::other(format!("it has a column of the type {other}")))?;
-                    held.integer(Some(times.value(row) / 1000));
+                    held.integer(times.value(row) / 1000);
                 }
             }
         }

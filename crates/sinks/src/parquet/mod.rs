@@ -12,7 +12,7 @@ use crate::{
 use counterfoil_core::{
     Checkpoint, Error, Gather, Result, Sink, SinkProfile, Tally, async_trait,
     local::{Worker, file_error, lock_writer},
-    table::{Fingerprint, Fingerprinter, RESERVED_PREFIX, Rows, Schema},
+    table::{Chunk, RESERVED_PREFIX, Recall, Rows, Schema, TextRows},
 };
 use std::{
     fs::{self, File},
@@ -51,6 +51,8 @@ struct Part {
     path: PathBuf,
     first_height: u64,
     last_height: u64,
+    /// For a backfill's file, which may overlap others, the sequence of the checkpoint that it came with.
+    sequence: Option<u64>,
 }
 
 fn at<T>(path: &Path, result: io::Result<T>) -> Result<T> {
@@ -62,6 +64,13 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         found => at(folder, found.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())),
+    }
+}
+
+fn read_if_any(path: &Path) -> Result<Option<String>> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => at(path, text).map(Some),
     }
 }
 
@@ -82,21 +91,35 @@ impl Directory {
     }
 
     /// What a file's name ends in. Pipelines share the folder of rejects, so there it names its pipeline.
-    fn suffix(rows: &Positioned<'_>) -> String {
-        rows.pipeline.map_or(".parquet".into(), |pipeline| format!(".{pipeline}.parquet"))
+    fn suffix(pipeline: Option<&str>) -> String {
+        pipeline.map_or(".parquet".into(), |pipeline| format!(".{pipeline}.parquet"))
     }
 
-    fn part_path(&self, rows: &Positioned<'_>, first_height: u64, last_height: u64) -> PathBuf {
-        self.path.join(rows.table).join(format!("{first_height:012}-{last_height:012}{}", Self::suffix(rows)))
+    fn part_path(
+        &self,
+        rows: &Positioned<'_>,
+        heights: RangeInclusive<u64>,
+        sequence: Option<u64>,
+    ) -> PathBuf {
+        let sequence = sequence.map(|sequence| format!("-{sequence}")).unwrap_or_default();
+        let name =
+            format!("{:012}-{:012}{sequence}{}", heights.start(), heights.end(), Self::suffix(rows.pipeline));
+        self.path.join(rows.table).join(name)
     }
 
-    fn parts(&self, rows: &Positioned<'_>) -> Result<Vec<Part>> {
-        let suffix = Self::suffix(rows);
+    fn parts(&self, table: &str, pipeline: Option<&str>) -> Result<Vec<Part>> {
+        let suffix = Self::suffix(pipeline);
         let part = |path: PathBuf| {
-            let (first, last) = path.file_name()?.to_str()?.strip_suffix(&suffix)?.split_once('-')?;
-            Some(Part { first_height: first.parse().ok()?, last_height: last.parse().ok()?, path })
+            let numbers = path.file_name()?.to_str()?.strip_suffix(&suffix)?.split('-');
+            let numbers: Vec<u64> = numbers.map(|number| number.parse().ok()).collect::<Option<_>>()?;
+            Some(Part {
+                first_height: numbers[0],
+                last_height: *numbers.get(1)?,
+                sequence: numbers.get(2).copied(),
+                path,
+            })
         };
-        Ok(entries(&self.path.join(rows.table))?.into_iter().filter_map(part).collect())
+        Ok(entries(&self.path.join(table))?.into_iter().filter_map(part).collect())
     }
 
     /// Makes `path` appear whole, or not at all, even across a power cut.
@@ -120,10 +143,7 @@ impl Directory {
     }
 
     fn checkpoint(&self, path: &Path) -> Result<Option<Checkpoint>> {
-        match fs::read_to_string(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            json => Checkpoint::from_json(&at(path, json)?).map(Some),
-        }
+        read_if_any(path)?.as_deref().map(Checkpoint::from_json).transpose()
     }
 
     fn store(&self, checkpoint: &Checkpoint) -> Result<()> {
@@ -139,18 +159,26 @@ impl Directory {
             .ok_or_else(|| Error::stale_writer(&next.pipeline))
     }
 
-    /// Removes every row from `first_height` on.
+    /// Removes every row from `first_height` on, and those of a backfill that `checkpoint` does not count.
     fn cut(&self, checkpoint: &Checkpoint, first_height: u64) -> Result<()> {
         for rows in Positioned::all(checkpoint) {
-            for part in self.parts(&rows)?.into_iter().filter(|part| part.last_height >= first_height) {
-                if part.first_height < first_height {
+            let is_counted = |part: &Part| part.sequence <= Some(checkpoint.sequence);
+            for part in self
+                .parts(rows.table, rows.pipeline)?
+                .into_iter()
+                .filter(|part| part.last_height >= first_height || !is_counted(part))
+            {
+                if part.first_height < first_height && is_counted(&part) {
                     // The contents change first, so that no row is ever in two files.
                     self.publish(&checkpoint.pipeline, &part.path, |out| {
                         file::copy_below(&part.path, &rows, first_height, out)
                     })?;
                     at(
                         &part.path,
-                        fs::rename(&part.path, self.part_path(&rows, part.first_height, first_height - 1)),
+                        fs::rename(
+                            &part.path,
+                            self.part_path(&rows, part.first_height..=first_height - 1, part.sequence),
+                        ),
                     )?;
                 } else {
                     at(&part.path, fs::remove_file(&part.path))?;
@@ -217,9 +245,17 @@ impl Sink for Parquet {
                 for rows in Positioned::all(&checkpoint) {
                     let chunks: Vec<_> =
                         chunks.iter().filter(|chunk| chunk.schema.name == rows.table).collect();
-                    if !chunks.is_empty() {
-                        let path =
-                            directory.part_path(&rows, first_height, checkpoint.cursor().next_height - 1);
+                    if let (Some(first), Some(last)) = (chunks.first(), chunks.last()) {
+                        let path = match *first.heights().start()..=*last.heights().end() {
+                            heights if *heights.start() < first_height => {
+                                directory.part_path(&rows, heights, Some(checkpoint.sequence))
+                            }
+                            _ => directory.part_path(
+                                &rows,
+                                first_height..=checkpoint.cursor().next_height - 1,
+                                None,
+                            ),
+                        };
                         directory.publish(&checkpoint.pipeline, &path, |out| file::write(&chunks, out))?;
                     }
                 }
@@ -254,7 +290,10 @@ impl TableSink for Parquet {
             .run(move |directory| {
                 let mut sum = Tally::default();
                 for rows in Positioned::all(&stored) {
-                    for part in directory.parts(&rows)?.into_iter().filter(|part| part.first_height <= height)
+                    for part in directory
+                        .parts(rows.table, rows.pipeline)?
+                        .into_iter()
+                        .filter(|part| part.first_height <= height)
                     {
                         sum = sum.plus(rows.tally(at(&part.path, file::tally(&part.path, &rows, height))?));
                     }
@@ -264,43 +303,61 @@ impl TableSink for Parquet {
             .await
     }
 
-    async fn fingerprints(
-        &mut self,
-        stored: &Checkpoint,
-        schema: &Arc<Schema>,
-        heights: RangeInclusive<u64>,
-    ) -> Result<Vec<Fingerprint>> {
-        let (stored, schema) = (stored.clone(), schema.clone());
-        self.directory
-            .run(move |directory| {
-                let mut held = Fingerprinter::new(&schema);
-                for rows in Positioned::all(&stored).filter(|rows| rows.table == schema.name) {
-                    for part in directory.parts(&rows)?.iter().filter(|part| {
-                        part.first_height <= *heights.end() && part.last_height >= *heights.start()
-                    }) {
-                        at(&part.path, file::read(&part.path, &rows, &heights, &mut held))?;
-                    }
-                }
-                Ok(held.fingerprints)
-            })
-            .await
-    }
-
-    async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {
-        let stored = stored.clone();
+    async fn remove(&mut self, stored: &Checkpoint, kept: Option<&Checkpoint>) -> Result<()> {
+        if kept.is_some() && stored.trail.tally().rejects > 0 {
+            return Err(Error::NeedsReset(
+                "in Parquet, one table's rejects cannot be told from the others'".into(),
+            ));
+        }
+        let (stored, kept) = (stored.clone(), kept.cloned());
         self.directory
             .run(move |directory| {
                 directory.take_lock(&stored.pipeline)?;
-                // First back to the start, so that a reset which is cut short leaves a pipeline that can run.
-                directory.store(&stored.emptied())?;
-                directory.cut(&stored, 0)?;
-                for table in &stored.question.tables {
+                // The checkpoint goes first, so that a removal which is cut short leaves a pipeline that can run.
+                directory.store(kept.as_ref().unwrap_or(&stored.emptied()))?;
+                let mut gone = stored.clone();
+                gone.question
+                    .tables
+                    .retain(|table| kept.as_ref().is_none_or(|kept| !kept.question.tables.contains(table)));
+                directory.cut(&gone, 0)?;
+                for table in &gone.question.tables {
                     // A folder that holds other files stays.
                     let _ = fs::remove_dir(directory.path.join(&table.name));
                 }
                 let path = directory.own_file(&stored.pipeline, "json");
-                at(&path, fs::remove_file(&path))
+                if kept.is_some() { Ok(()) } else { at(&path, fs::remove_file(&path)) }
             })
             .await
+    }
+}
+
+#[async_trait]
+impl Recall for Parquet {
+    async fn scan(&mut self, schema: &Arc<Schema>, heights: RangeInclusive<u64>) -> Result<Chunk> {
+        let schema = schema.clone();
+        self.directory
+            .run(move |directory| {
+                let mut held = TextRows::new(schema.clone());
+                for part in directory.parts(&schema.name, None)? {
+                    if part.first_height <= *heights.end() && part.last_height >= *heights.start() {
+                        at(&part.path, file::read(&part.path, &schema, &heights, &mut held))?;
+                    }
+                }
+                Ok(held.finish())
+            })
+            .await
+    }
+
+    async fn keep(&mut self, digest: &str, text: &str) -> Result<()> {
+        let (digest, text) = (digest.to_owned(), text.to_owned());
+        let write = move |file: &mut File| file.write_all(text.as_bytes());
+        self.directory
+            .run(move |directory| directory.publish(&digest, &directory.own_file(&digest, "list"), write))
+            .await
+    }
+
+    async fn kept(&mut self, digest: &str) -> Result<Option<String>> {
+        let digest = digest.to_owned();
+        self.directory.run(move |directory| read_if_any(&directory.own_file(&digest, "list"))).await
     }
 }

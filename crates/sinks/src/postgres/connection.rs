@@ -65,7 +65,7 @@ impl Server {
         // The connection's own error reaches us through the client.
         let _driver = AbortOnDropHandle::new(tokio::spawn(async move { drop(connection.await) }));
         // The keepalives make the server free a dead host's writer lock within a minute.
-        let settings = "SET lock_timeout = '5s'; SET client_min_messages = warning; SET standard_conforming_strings = on;
+        let settings = "SET lock_timeout = '5s'; SET client_min_messages = warning; SET jit = off; SET standard_conforming_strings = on;
              SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3";
         let prepared = async {
             client.batch_execute(settings).await?;

@@ -1,7 +1,7 @@
 //! Rows in the binary form of `COPY`.
 
 use super::{Outcome, Work};
-use crate::shared::quoted_list;
+use crate::{shared::quoted_list, upkeep::Transact};
 use bytes::{BufMut, Bytes};
 use counterfoil_core::table::{Chunk, ColumnType, Value, Wide};
 use futures::SinkExt;

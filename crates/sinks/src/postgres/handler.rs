@@ -9,9 +9,12 @@ use super::{
     copy, exists,
     tables::{Attribute, attributes},
 };
-use crate::shared::{cannot_undo, declared, literal, quoted, quoted_list};
+use crate::{
+    shared::{cannot_undo, declared, literal, quoted, quoted_list},
+    upkeep::Transact,
+};
 use counterfoil_core::{
-    BoxError, Cursor, Error, Events, Gather, Located, OwnedTable, async_trait,
+    BoxError, Checkpoint, Cursor, Error, Events, Gather, Located, OwnedTable, async_trait,
     table::{Reject, Schema},
 };
 use std::{pin::Pin, sync::Arc, time::Duration};
@@ -89,19 +92,19 @@ impl<T: Located> Writer for Handler<T> {
         self.declared.iter().map(|table| (declared(table), None)).collect()
     }
 
-    async fn prepare(&mut self, work: &Work<'_>) -> Outcome<()> {
+    async fn prepare(&mut self, work: &Work<'_>, pipeline: &str) -> Outcome<()> {
         work.tx.batch_execute(&self.setup).await.map_err(|error| handler_fault(error.into()))?;
         if !exists(&work.tx, &work.name(JOURNAL)).await? {
             work.tx.batch_execute(&journal_sql(&work.name(JOURNAL))).await?;
         }
         for table in &self.declared {
-            work.tx.batch_execute(&Journaled::read(work, table).await?.trigger_sql(work)).await?;
+            work.tx.batch_execute(&Journaled::read(work, table).await?.trigger_sql(work, pipeline)).await?;
         }
         Ok(())
     }
 
-    async fn write(&mut self, work: &Work<'_>, batch: Events<T>) -> Outcome<()> {
-        let (pipeline, floor_height) = (&work.checkpoint.pipeline, work.checkpoint.trail.floor().next_height);
+    async fn write(&mut self, work: &Work<'_>, batch: Events<T>, checkpoint: &Checkpoint) -> Outcome<()> {
+        let (pipeline, floor_height) = (&checkpoint.pipeline, checkpoint.trail.floor().next_height);
         let units: Vec<_> = batch.undo_units(floor_height).collect();
         for (height, events) in units {
             if let Some(height) = height {
@@ -118,7 +121,7 @@ impl<T: Located> Writer for Handler<T> {
         copy::insert(work, Reject::chunk(pipeline, &batch.rejects).as_slice()).await
     }
 
-    async fn undo(&mut self, work: &Work<'_>) -> Outcome<()> {
+    async fn undo(&mut self, work: &Work<'_>, checkpoint: &Checkpoint) -> Outcome<()> {
         let mut cases = String::new();
         for table in &self.declared {
             cases += &Journaled::read(work, table).await?.restore_case(work);
@@ -126,13 +129,13 @@ impl<T: Located> Writer for Handler<T> {
         if !cases.is_empty() {
             // What the user's own triggers did in declared tables is itself being undone.
             let (disable, enable) = trigger_switches(work, &self.declared).await?;
-            let replay = replay_sql(work, &cases);
+            let replay = replay_sql(work, checkpoint, &cases);
             work.tx
                 .batch_execute(&format!("{disable} {replay}; SET CONSTRAINTS ALL IMMEDIATE; {enable}"))
                 .await?;
         }
         let Some(hook) = &mut self.on_rollback else { return Ok(()) };
-        hook(&work.tx, work.checkpoint.cursor()).await.map_err(handler_fault)
+        hook(&work.tx, checkpoint.cursor()).await.map_err(handler_fault)
     }
 }
 
@@ -159,11 +162,11 @@ fn journal_sql(journal: &str) -> String {
 
 /// Plays the orphaned entries backwards. A cascade is recorded after the change that caused it, so an
 /// entry that a foreign key refuses is put off until a later one has made room for it.
-fn replay_sql(work: &Work<'_>, cases: &str) -> String {
-    let (journal, pipeline) = (work.name(JOURNAL), literal(&work.checkpoint.pipeline));
+fn replay_sql(work: &Work<'_>, checkpoint: &Checkpoint, cases: &str) -> String {
+    let (journal, pipeline) = (work.name(JOURNAL), literal(&checkpoint.pipeline));
     let orphaned = format!(
         "FROM {journal} WHERE pipeline = {pipeline} AND height >= {}",
-        work.checkpoint.cursor().next_height
+        checkpoint.cursor().next_height
     );
     let body = format!(
         "#variable_conflict use_column
@@ -228,12 +231,12 @@ impl<'a> Journaled<'a> {
     }
 
     /// An image holds each value as text, which every type reads back exactly.
-    fn trigger_sql(&self, work: &Work<'_>) -> String {
+    fn trigger_sql(&self, work: &Work<'_>, pipeline: &str) -> String {
         let pair =
             |column: &Attribute| format!("{}, ($1).{}::text", literal(&column.name), quoted(&column.name));
         let image =
             format!("jsonb_object(ARRAY[{}])", self.columns.iter().map(pair).collect::<Vec<_>>().join(", "));
-        let arguments = [&work.checkpoint.pipeline, self.table, &image].map(literal).join(", ");
+        let arguments = [pipeline, self.table, &image].map(literal).join(", ");
         let (table, function) = (work.name(self.table), work.name(JOURNAL));
         let action = format!(
             "WHEN (current_setting('counterfoil.height', true) <> '') EXECUTE FUNCTION {function}({arguments})"
@@ -295,7 +298,7 @@ impl<'a> Journaled<'a> {
 }
 
 /// Empties declared tables, and their part of the journal.
-pub(super) async fn forget(work: &Work<'_>, tables: Vec<&str>) -> Outcome<()> {
+pub(super) async fn forget(work: &Work<'_>, pipeline: &str, tables: Vec<&str>) -> Outcome<()> {
     let mut existing = Vec::new();
     for table in tables {
         if exists(&work.tx, &work.name(table)).await? {
@@ -307,10 +310,7 @@ pub(super) async fn forget(work: &Work<'_>, tables: Vec<&str>) -> Outcome<()> {
     }
     if exists(&work.tx, &work.name(JOURNAL)).await? {
         work.tx
-            .execute(
-                &format!("DELETE FROM {} WHERE pipeline = $1", work.name(JOURNAL)),
-                &[&work.checkpoint.pipeline],
-            )
+            .execute(&format!("DELETE FROM {} WHERE pipeline = $1", work.name(JOURNAL)), &[&pipeline])
             .await?;
     }
     Ok(())

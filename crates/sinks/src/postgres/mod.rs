@@ -3,23 +3,29 @@
 mod connection;
 mod copy;
 mod handler;
+pub(crate) mod reader;
 mod tables;
 
 pub use handler::{Handler, HandlerFuture};
 pub use tokio_postgres::{self, Transaction};
 
 use crate::{
-    TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted, select_sql},
+    Errand, Message, TableSink, Tables, outbox,
+    shared::{CHECKPOINTS, LISTS, Ownership, Positioned, claims, declared_tables, quoted},
+    sql::Dialect,
+    upkeep::{self, Need, Transact},
 };
 use connection::{Server, Session};
 use counterfoil_core::{
     Batch, Checkpoint, Error, Gather, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
     local::HANDOVER,
-    table::{ColumnType, Fingerprint, Fingerprinter, REJECTS_TABLE, Schema},
+    table::{Chunk, REJECTS_TABLE, Recall, Schema},
 };
 use std::{ops::RangeInclusive, sync::Arc, time::SystemTime};
 use tokio_postgres::{GenericClient, error::SqlState};
+
+/// Pipelines that start together would otherwise race to create the same tables.
+const TAKE_TURN: &str = "SELECT pg_advisory_xact_lock(hashtextextended('counterfoil', 0))";
 
 /// What fills a PostgreSQL database: [`Tables`] or a [`Handler`].
 #[async_trait]
@@ -37,12 +43,12 @@ pub trait Writer: Send + 'static {
     fn tables(&self) -> Vec<(OwnedTable, Option<Arc<Schema>>)>;
     /// Creates what is missing, at each start.
     #[doc(hidden)]
-    async fn prepare(&mut self, work: &Work<'_>) -> Outcome<()>;
+    async fn prepare(&mut self, work: &Work<'_>, pipeline: &str) -> Outcome<()>;
     #[doc(hidden)]
-    async fn write(&mut self, work: &Work<'_>, batch: Self::Batch) -> Outcome<()>;
+    async fn write(&mut self, work: &Work<'_>, batch: Self::Batch, checkpoint: &Checkpoint) -> Outcome<()>;
     /// Undoes what is not a row with a height.
     #[doc(hidden)]
-    async fn undo(&mut self, work: &Work<'_>) -> Outcome<()>;
+    async fn undo(&mut self, work: &Work<'_>, checkpoint: &Checkpoint) -> Outcome<()>;
 }
 
 /// A result whose error is PostgreSQL's or our own.
@@ -66,33 +72,27 @@ impl From<Error> for Fault {
     }
 }
 
-/// An open transaction, and the checkpoint that it is about.
+/// An open transaction.
 #[doc(hidden)]
 pub struct Work<'a> {
     tx: Transaction<'a>,
     schema: &'a str,
-    checkpoint: &'a Checkpoint,
 }
 
 impl<'a> Work<'a> {
-    async fn begin(session: &'a mut Session, checkpoint: &'a Checkpoint) -> Outcome<Self> {
-        Ok(Self { tx: session.client.transaction().await?, schema: &session.schema, checkpoint })
+    async fn begin(session: &'a mut Session) -> Outcome<Self> {
+        Ok(Self { tx: session.client.transaction().await?, schema: &session.schema })
     }
 
-    /// The name of `table` in SQL.
-    fn name(&self, table: &str) -> String {
-        qualified(self.schema, table)
-    }
-
-    /// Stores the checkpoint, if no other writer has been here.
-    async fn advance(&self) -> Outcome<()> {
-        let Checkpoint { pipeline, sequence, .. } = self.checkpoint;
+    /// Stores `checkpoint`, if no other writer has been here.
+    async fn advance(&self, checkpoint: &Checkpoint) -> Outcome<()> {
+        let Checkpoint { pipeline, sequence, .. } = checkpoint;
         let table = self.name(CHECKPOINTS);
         let sql = format!(
             "UPDATE {table} SET sequence = $1, receipt = $2, state = $3 WHERE pipeline = $4 AND sequence = $1 - 1::bigint"
         );
         let (receipt, state) =
-            (self.checkpoint.receipt().map(|receipt| receipt.to_string()), self.checkpoint.to_json());
+            (checkpoint.receipt().map(|receipt| receipt.to_string()), checkpoint.to_json());
         match self.tx.execute(&sql, &[&(*sequence as i64), &receipt, &state, pipeline]).await? {
             1 => Ok(()),
             _ => Err(Error::stale_writer(pipeline).into()),
@@ -103,6 +103,21 @@ impl<'a> Work<'a> {
         // After an error that a handler swallowed, COMMIT would roll back and still report success.
         Ok(self.tx.batch_execute("SELECT").await.and(self.tx.commit().await)?)
     }
+}
+
+/// Runs `$body` with `$work` as an open transaction of `$session`, and commits it if that went well.
+macro_rules! transact {
+    ($sink:ident, $session:expr, |$work:ident| $body:expr) => {{
+        let mut session = $session;
+        let outcome = async {
+            let $work = Work::begin(&mut session).await?;
+            let value: Outcome<_> = $body;
+            let value = value?;
+            $work.commit().await.map(|()| value)
+        };
+        let outcome = outcome.await;
+        $sink.conclude(session, outcome)
+    }};
 }
 
 fn qualified(schema: &str, table: &str) -> String {
@@ -146,7 +161,7 @@ impl<W: Writer> Postgres<W> {
     }
 
     /// Keeps `session` if its work went well.
-    fn settle<T>(&mut self, session: Session, outcome: Outcome<T>) -> Result<T> {
+    fn conclude<T>(&mut self, session: Session, outcome: Outcome<T>) -> Result<T> {
         self.session = outcome.is_ok().then_some(session);
         outcome.map_err(|fault| match fault {
             Fault::Postgres(error) => self.server.error(&error),
@@ -181,16 +196,16 @@ impl<W: Writer> Postgres<W> {
 
     async fn set_up(&mut self, session: &mut Session, first: &Checkpoint) -> Outcome<()> {
         self.lock(session, &first.pipeline).await?;
-        let work = Work::begin(session, first).await?;
-        // Pipelines that start together would otherwise race to create the same tables.
-        work.tx.execute("SELECT pg_advisory_xact_lock(hashtextextended('counterfoil', 0))", &[]).await?;
+        let work = Work::begin(session).await?;
+        work.run(TAKE_TURN).await?;
         let ownership = Ownership {
             pipeline: &first.pipeline,
             checkpoints: checkpoints(&work.tx, work.schema, None).await?,
         };
-        for (table, schema) in self.writer.tables() {
-            let found = tables::find(&work, &table.name).await?;
-            ownership.check(&table.name, found.as_ref(), schema.as_deref().map(tables::shape))?;
+        let (claims, schemas) = claims(self.writer.tables(), first, Dialect::Postgres);
+        for (table, schema) in claims {
+            let found = tables::find(&work, &table).await?;
+            ownership.check(&table, found.as_ref(), schema.as_deref().map(tables::shape))?;
         }
         // Even IF NOT EXISTS needs the right to create, which a resuming user may lack.
         if work.tx.query_opt("SELECT FROM pg_namespace WHERE nspname = $1", &[&work.schema]).await?.is_none()
@@ -204,7 +219,8 @@ impl<W: Writer> Postgres<W> {
             work.tx.batch_execute(&format!("CREATE TABLE {table} ({columns})")).await?;
         }
         tables::create(&work, &REJECTS_TABLE).await?;
-        self.writer.prepare(&work).await?;
+        self.writer.prepare(&work, &first.pipeline).await?;
+        upkeep::prepare(&work, first, &schemas).await?;
         if ownership.stored().is_none() {
             let sql = format!("INSERT INTO {table} VALUES ($1, $2, NULL, $3)");
             work.tx.execute(&sql, &[&first.pipeline, &(first.sequence as i64), &first.to_json()]).await?;
@@ -239,45 +255,46 @@ impl<W: Writer> Sink for Postgres<W> {
     async fn load(&mut self, pipeline: &str) -> Result<Option<Checkpoint>> {
         let session = self.session().await?;
         let outcome = checkpoints(&session.client, &session.schema, Some(pipeline)).await;
-        Ok(self.settle(session, outcome)?.pop())
+        Ok(self.conclude(session, outcome)?.pop())
     }
 
     async fn claim(&mut self, first: &Checkpoint) -> Result<()> {
         let mut session = self.session().await?;
         let outcome = self.set_up(&mut session, first).await;
-        self.settle(session, outcome)
+        self.conclude(session, outcome)
     }
 
     async fn commit(&mut self, batch: W::Batch, checkpoint: &Checkpoint) -> Result<()> {
-        let mut session = self.claimed(checkpoint)?;
-        let outcome = async {
-            let work = Work::begin(&mut session, checkpoint).await?;
-            work.advance().await?;
-            self.writer.write(&work, batch).await?;
-            work.commit().await
-        };
-        let outcome = outcome.await;
-        self.settle(session, outcome)
+        transact!(self, self.claimed(checkpoint)?, |work| {
+            work.advance(checkpoint).await?;
+            self.writer.write(&work, batch, checkpoint).await
+        })
     }
 
     async fn rollback(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let mut session = self.claimed(checkpoint)?;
-        let outcome = async {
-            let work = Work::begin(&mut session, checkpoint).await?;
-            work.advance().await?;
+        transact!(self, self.claimed(checkpoint)?, |work| {
+            work.advance(checkpoint).await?;
             // Straight after a backfill the planner has no statistics, and might scan the whole table.
-            work.tx.batch_execute("SET LOCAL enable_seqscan = off; SET LOCAL jit = off").await?;
-            for rows in Positioned::all(checkpoint) {
-                let orphaned = rows.condition(">=", checkpoint.cursor().next_height);
-                work.tx
-                    .batch_execute(&format!("DELETE FROM {} WHERE {orphaned}", work.name(rows.table)))
-                    .await?;
-            }
-            self.writer.undo(&work).await?;
-            work.commit().await
-        };
-        let outcome = outcome.await;
-        self.settle(session, outcome)
+            work.run("SET LOCAL enable_seqscan = off").await?;
+            upkeep::undo(&work, checkpoint).await?;
+            self.writer.undo(&work, checkpoint).await
+        })
+    }
+
+    async fn grow(&mut self, stored: &Checkpoint, grown: &Checkpoint) -> Result<()> {
+        transact!(self, self.claimed(grown)?, |work| {
+            work.advance(grown).await?;
+            upkeep::grow(&work, stored, grown).await
+        })
+    }
+
+    async fn settle(&mut self, stored: &Checkpoint) -> Result<()> {
+        transact!(self, self.claimed(stored)?, |work| upkeep::create_indexes(
+            &work,
+            &stored.question,
+            Need::AfterBackfill
+        )
+        .await)
     }
 
     fn profile(&self) -> SinkProfile {
@@ -295,64 +312,63 @@ impl<W: Writer> Sink for Postgres<W> {
 #[async_trait]
 impl TableSink for Postgres {
     async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally> {
-        let session = self.session().await?;
-        let outcome = async {
+        transact!(self, self.session().await?, |work| {
             let mut sum = Tally::default();
             for rows in Positioned::all(stored) {
-                let sql = rows.tally_sql(&qualified(&session.schema, rows.table), height);
                 let numbers = |row: tokio_postgres::Row| {
                     [0, 1, 2].map(|column| row.get::<_, i64>(column) as u64).into()
                 };
-                sum = sum.plus(rows.tally(session.client.query_opt(&sql, &[]).await?.map(numbers)));
+                let row = work.tx.query_opt(&rows.tally_sql(&work.name(rows.table), height), &[]).await?;
+                sum = sum.plus(rows.tally(row.map(numbers)));
             }
             Ok(sum)
-        };
-        let outcome = outcome.await;
-        self.settle(session, outcome)
+        })
     }
 
-    async fn fingerprints(
-        &mut self,
-        _: &Checkpoint,
-        schema: &Arc<Schema>,
-        heights: RangeInclusive<u64>,
-    ) -> Result<Vec<Fingerprint>> {
-        let show = |ty, name| match ty {
-            ColumnType::Bool => format!("{name}::int::text"),
-            ColumnType::Time => format!("date_part('epoch', {name})::text"),
-            _ => format!("{name}::text"),
-        };
-        let (session, mut held) = (self.session().await?, Fingerprinter::new(schema));
-        let rows = session
-            .client
-            .query(&select_sql(schema, &qualified(&session.schema, &schema.name), &heights, show), &[])
-            .await;
-        for row in self.settle(session, rows.map_err(Fault::from))? {
-            (0..row.len()).for_each(|column| held.text(row.get(column)));
-        }
-        Ok(held.fingerprints)
-    }
-
-    async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {
+    async fn remove(&mut self, stored: &Checkpoint, kept: Option<&Checkpoint>) -> Result<()> {
         let mut session = self.session().await?;
-        let outcome = async {
-            self.lock(&mut session, &stored.pipeline).await?;
-            let work = Work::begin(&mut session, stored).await?;
-            for rows in Positioned::all(stored) {
-                let sql = match rows.pipeline {
-                    Some(_) => {
-                        format!("DELETE FROM {} WHERE {}", work.name(rows.table), rows.condition(">=", 0))
-                    }
-                    None => format!("DROP TABLE IF EXISTS {}", work.name(rows.table)),
-                };
-                work.tx.batch_execute(&sql).await?;
+        let locked = self.lock(&mut session, &stored.pipeline).await;
+        self.conclude(session, locked)?;
+        transact!(self, self.claimed(stored)?, |work| {
+            upkeep::forget(&work, stored, &kept.map(|kept| kept.question.clone()).unwrap_or_default())
+                .await?;
+            if let Some(kept) = kept {
+                work.advance(kept).await
+            } else {
+                handler::forget(&work, &stored.pipeline, declared_tables(stored).collect()).await?;
+                let sql = format!("DELETE FROM {} WHERE pipeline = $1", work.name(CHECKPOINTS));
+                Ok(work.tx.execute(&sql, &[&stored.pipeline]).await.map(drop)?)
             }
-            handler::forget(&work, declared_tables(stored).collect()).await?;
-            let sql = format!("DELETE FROM {} WHERE pipeline = $1", work.name(CHECKPOINTS));
-            work.tx.execute(&sql, &[&stored.pipeline]).await?;
-            work.commit().await
-        };
-        let outcome = outcome.await;
-        self.settle(session, outcome)
+        })
+    }
+
+    async fn outbox(&mut self, errand: Errand) -> Result<(Vec<Message>, Option<u64>)> {
+        transact!(self, self.session().await?, |work| outbox::fetch(&work, &errand).await)
+    }
+}
+
+#[async_trait]
+impl Recall for Postgres {
+    async fn scan(&mut self, schema: &Arc<Schema>, heights: RangeInclusive<u64>) -> Result<Chunk> {
+        transact!(self, self.session().await?, |work| {
+            work.read(schema, &Dialect::Postgres.scan(schema, &work.name(&schema.name), &heights)).await
+        })
+    }
+
+    async fn keep(&mut self, digest: &str, text: &str) -> Result<()> {
+        transact!(self, self.session().await?, |work| {
+            let table = work.name(LISTS);
+            work.run(&format!("{TAKE_TURN}; CREATE TABLE IF NOT EXISTS {table} (digest text PRIMARY KEY, list text NOT NULL)")).await?;
+            let sql = format!("INSERT INTO {table} VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            Ok(work.tx.execute(&sql, &[&digest, &text]).await.map(drop)?)
+        })
+    }
+
+    async fn kept(&mut self, digest: &str) -> Result<Option<String>> {
+        transact!(self, self.session().await?, |work| {
+            let sql = format!("SELECT list FROM {} WHERE digest = $1", work.name(LISTS));
+            let row = if work.has(LISTS).await? { work.tx.query_opt(&sql, &[&digest]).await? } else { None };
+            Ok(row.map(|row| row.try_get(0)).transpose()?)
+        })
     }
 }

@@ -1,15 +1,22 @@
 //! Tables of events in PostgreSQL.
 
-use super::{Outcome, Work, Writer, copy, exists};
+use super::{Fault, Outcome, Work, Writer, copy, exists, qualified};
 use crate::{
     Tables,
     shared::{Found, Shape, literal, quoted, quoted_list},
+    sql::Dialect,
+    upkeep::{self, Transact},
 };
 use counterfoil_core::{
-    Error, OwnedTable, async_trait,
-    table::{Column, ColumnType, Rows, Schema},
+    Checkpoint, Error, OwnedTable, async_trait,
+    table::{Chunk, Column, ColumnType, Delta, FEEDS_COLUMN, Rows, Schema, Sum, TOTAL_COLUMN, TextRows},
 };
+use futures::TryStreamExt;
 use std::sync::Arc;
+use tokio_postgres::{
+    RowStream,
+    types::{ToSql, Type},
+};
 
 #[async_trait]
 impl Writer for Tables {
@@ -19,25 +26,110 @@ impl Writer for Tables {
         self.0.iter().map(|schema| (schema.owned(), Some(schema.clone()))).collect()
     }
 
-    async fn prepare(&mut self, work: &Work<'_>) -> Outcome<()> {
+    async fn prepare(&mut self, work: &Work<'_>, _: &str) -> Outcome<()> {
         for schema in &self.0 {
             create(work, schema).await?;
         }
         Ok(())
     }
 
-    async fn write(&mut self, work: &Work<'_>, rows: Rows) -> Outcome<()> {
-        let mut chunks = rows.into_chunks(&work.checkpoint.pipeline);
-        chunks.sort_by(|a, b| a.schema.name.cmp(&b.schema.name));
-        for table in chunks.chunk_by(|a, b| a.schema.name == b.schema.name) {
-            copy::insert(work, table).await?;
+    async fn write(&mut self, work: &Work<'_>, rows: Rows, checkpoint: &Checkpoint) -> Outcome<()> {
+        upkeep::write(work, checkpoint, rows.into_chunks(&checkpoint.pipeline)).await
+    }
+
+    async fn undo(&mut self, _: &Work<'_>, _: &Checkpoint) -> Outcome<()> {
+        Ok(())
+    }
+}
+
+impl Transact for Work<'_> {
+    type Fault = Fault;
+    const DIALECT: Dialect = Dialect::Postgres;
+
+    fn name(&self, table: &str) -> String {
+        qualified(self.schema, table)
+    }
+
+    async fn has(&self, name: &str) -> Outcome<bool> {
+        exists(&self.tx, &self.name(name)).await
+    }
+
+    async fn run(&self, sql: &str) -> Outcome<()> {
+        Ok(self.tx.batch_execute(sql).await?)
+    }
+
+    async fn read(&self, schema: &Arc<Schema>, sql: &str) -> Outcome<Chunk> {
+        Ok(read(self.tx.query_typed_raw(sql, [("", Type::TEXT); 0]).await?, schema, usize::MAX)
+            .await?
+            .finish())
+    }
+
+    async fn create(&self, schema: &Schema) -> Outcome<()> {
+        create(self, schema).await
+    }
+
+    async fn insert(&self, chunks: &[Chunk]) -> Outcome<()> {
+        copy::insert(self, chunks).await
+    }
+
+    async fn add(&self, sum: &Sum, deltas: &[Delta<'_>]) -> Outcome<()> {
+        if deltas.is_empty() {
+            return Ok(());
+        }
+        let amounts = Vec::from_iter(deltas.iter().map(|delta| delta.amount.to_string()));
+        let feeds = Vec::from_iter(deltas.iter().map(|delta| delta.feeds));
+        let part = |place| Vec::from_iter(deltas.iter().filter_map(|delta| delta.key().nth(place)));
+        let keys = Vec::from_iter((0..sum.keys.len()).map(part));
+        let mut values: Vec<(&(dyn ToSql + Sync), _)> =
+            vec![(&amounts, Type::TEXT_ARRAY), (&feeds, Type::INT8_ARRAY)];
+        values.extend(keys.iter().map(|part| (part as _, Type::TEXT_ARRAY)));
+
+        let each = |show: &dyn Fn(usize, &Column) -> String| {
+            String::from_iter(sum.keys.iter().enumerate().map(|(place, key)| show(place, key)))
+        };
+        let changes = format!(
+            "WITH d AS (SELECT {}unnest($1)::numeric AS amount, unnest($2) AS feeds)",
+            each(&|place, key| format!(
+                "{} AS k{place}, ",
+                Dialect::Postgres.cast(key.ty, &format!("unnest(${})", place + 3))
+            ))
+        );
+        let (table, same) =
+            (self.name(&sum.name), each(&|place, key| format!("t.{} = d.k{place} AND ", quoted(&key.name))));
+        // Both parts see the table as it was, so the second takes just the keys that the first does not.
+        let sql = format!(
+            "{changes}, changed AS (UPDATE {table} t SET {TOTAL_COLUMN} = t.{TOTAL_COLUMN} + d.amount, \
+             {FEEDS_COLUMN} = t.{FEEDS_COLUMN} + d.feeds FROM d WHERE {same}true) \
+             INSERT INTO {table} SELECT * FROM d WHERE NOT EXISTS (SELECT FROM {table} t WHERE {same}true)"
+        );
+        self.tx.query_typed(&sql, &values).await?;
+        if feeds.iter().any(|feeds| *feeds < 0) {
+            self.tx
+                .query_typed(
+                    &format!("{changes} DELETE FROM {table} t USING d WHERE {same}t.{FEEDS_COLUMN} <= 0"),
+                    &values,
+                )
+                .await?;
         }
         Ok(())
     }
+}
 
-    async fn undo(&mut self, _: &Work<'_>) -> Outcome<()> {
-        Ok(())
+/// Takes `rows` until they end, or have reached `most_bytes`.
+pub(super) async fn read(
+    rows: RowStream,
+    schema: &Arc<Schema>,
+    most_bytes: usize,
+) -> Result<TextRows, tokio_postgres::Error> {
+    let (mut rows, mut texts) = (std::pin::pin!(rows), TextRows::new(schema.clone()));
+    while texts.size_bytes() < most_bytes
+        && let Some(row) = rows.try_next().await?
+    {
+        for column in 0..schema.columns.len() {
+            texts.text(row.try_get(column)?);
+        }
     }
+    Ok(texts)
 }
 
 /// As `format_type` spells it.
@@ -81,7 +173,18 @@ pub(super) async fn create(work: &Work<'_>, schema: &Schema) -> Outcome<()> {
     };
     let (columns, key) =
         (schema.columns.iter().map(define).collect::<String>(), quoted_list(schema.key_names()));
-    let mut sql = format!("CREATE TABLE {table} ({columns}PRIMARY KEY ({key}));");
+    let columns = if key.is_empty() {
+        columns.trim_end_matches(", ").into()
+    } else {
+        format!("{columns}PRIMARY KEY ({key})")
+    };
+    // With room on its page, a total is updated with no new entry in the index.
+    let room = if schema.columns.iter().any(|column| column.name == FEEDS_COLUMN) {
+        " WITH (fillfactor = 45)"
+    } else {
+        ""
+    };
+    let mut sql = format!("CREATE TABLE {table} ({columns}){room};");
     sql.extend(schema.columns.iter().filter_map(|column| {
         Some(format!("COMMENT ON COLUMN {table}.{} IS {};", quoted(&column.name), literal(column.note?)))
     }));

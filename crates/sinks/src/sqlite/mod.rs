@@ -1,6 +1,7 @@
 //! SQLite: one transaction for each commit, and a file lock for each pipeline.
 
 mod handler;
+pub(crate) mod reader;
 mod tables;
 mod wal;
 
@@ -8,19 +9,18 @@ pub use handler::Handler;
 pub use rusqlite::{self, Transaction};
 
 use crate::{
-    TableSink, Tables,
-    shared::{CHECKPOINTS, Ownership, Positioned, declared_tables, quoted, select_sql},
+    Errand, Message, TableSink, Tables, outbox,
+    shared::{CHECKPOINTS, LISTS, Ownership, Positioned, claims, declared_tables, quoted},
+    sql::Dialect,
+    upkeep::{self, Need},
 };
 use counterfoil_core::{
     Batch, Checkpoint, Error, OwnedTable, Result, Sink, SinkProfile, Tally, async_trait,
     local::{Worker, lock_writer},
-    table::{ColumnType, Fingerprint, Fingerprinter, REJECTS_TABLE, Schema},
+    table::{Chunk, REJECTS_TABLE, Recall, Schema},
 };
 use parking_lot::Mutex;
-use rusqlite::{
-    Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, config::DbConfig,
-    types::ValueRef,
-};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, config::DbConfig};
 use std::{
     collections::BTreeMap,
     fs::File,
@@ -72,6 +72,11 @@ impl From<Error> for Fault {
     }
 }
 
+/// The outcome of work on a connection, which never has to wait for anything else.
+fn now<T>(work: impl Future<Output = T>) -> T {
+    futures::FutureExt::now_or_never(work).expect("SQLite's calls block")
+}
+
 /// Whether SQLite may do better later: the database is busy, or the disk full or failing.
 fn is_transient(error: &rusqlite::Error) -> bool {
     use ErrorCode::{
@@ -107,6 +112,10 @@ struct State<W> {
 }
 
 impl<W> State<W> {
+    fn claimed(&mut self, pipeline: &str) -> Result<&mut Connection> {
+        self.connection.as_mut().ok_or_else(|| Error::stale_writer(pipeline))
+    }
+
     fn take_lock(&mut self, path: &Path, pipeline: &str) -> Result<()> {
         if self.lock.is_none() {
             // Two names for one file must lead to one lock.
@@ -233,10 +242,11 @@ impl<W: Writer> Sink for Sqlite<W> {
             connection.set_prepared_statement_cache_capacity(256);
             let tx = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let ownership = Ownership { pipeline: &first.pipeline, checkpoints: checkpoints(&tx, None)? };
-            for (table, schema) in state.writer.tables() {
+            let (claims, schemas) = claims(state.writer.tables(), &first, Dialect::Sqlite);
+            for (table, schema) in claims {
                 ownership.check(
-                    &table.name,
-                    tables::find(&tx, &table.name)?.as_ref(),
+                    &table,
+                    tables::find(&tx, &table)?.as_ref(),
                     schema.as_deref().map(tables::shape),
                 )?;
             }
@@ -246,10 +256,15 @@ impl<W: Writer> Sink for Sqlite<W> {
             ))?;
             tables::create(&tx, &REJECTS_TABLE)?;
             state.writer.prepare(&tx)?;
+            now(upkeep::prepare(&*tx, &first, &schemas))?;
             let sql = format!("INSERT OR IGNORE INTO {CHECKPOINTS} VALUES (?, ?, NULL, ?)");
             tx.execute(&sql, (&first.pipeline, first.sequence as i64, first.to_json()))?;
             tx.commit()?;
             connection.execute_batch(wal::SETTINGS)?;
+            if !first.question.hooks.is_empty() {
+                // What has been announced must survive a power cut, or it could not be retracted.
+                connection.execute_batch("PRAGMA synchronous = FULL")?;
+            }
             state.connection = Some(connection);
             Ok(())
         })
@@ -278,14 +293,31 @@ impl<W: Writer> Sink for Sqlite<W> {
             let cascades = declared_tables(&checkpoint).next().is_none();
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_FKEY, cascades)?;
             let outcome = advance(connection, &checkpoint, |tx| {
-                for rows in Positioned::all(&checkpoint) {
-                    let orphaned = rows.condition(">=", checkpoint.cursor().next_height);
-                    tx.execute(&format!("DELETE FROM {} WHERE {orphaned}", quoted(rows.table)), [])?;
-                }
+                now(upkeep::undo(&**tx, &checkpoint))?;
                 writer.undo(tx, &checkpoint)
             });
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_FKEY, true)?;
             outcome
+        })
+        .await
+    }
+
+    async fn grow(&mut self, stored: &Checkpoint, grown: &Checkpoint) -> Result<()> {
+        let (stored, grown) = (stored.clone(), grown.clone());
+        self.run(move |state, _| {
+            advance(state.claimed(&grown.pipeline)?, &grown, |tx| now(upkeep::grow(&**tx, &stored, &grown)))
+        })
+        .await
+    }
+
+    async fn settle(&mut self, stored: &Checkpoint) -> Result<()> {
+        let stored = stored.clone();
+        self.run(move |state, _| {
+            now(upkeep::create_indexes(
+                state.claimed(&stored.pipeline)?,
+                &stored.question,
+                Need::AfterBackfill,
+            ))
         })
         .await
     }
@@ -313,52 +345,73 @@ impl TableSink for Sqlite {
         .await
     }
 
-    async fn fingerprints(
-        &mut self,
-        _: &Checkpoint,
-        schema: &Arc<Schema>,
-        heights: RangeInclusive<u64>,
-    ) -> Result<Vec<Fingerprint>> {
-        let schema = schema.clone();
-        self.run(move |_, path| {
-            let show = |ty, name| if ty == ColumnType::Time { format!("unixepoch({name})") } else { name };
-            let (connection, mut held) =
-                (connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?, Fingerprinter::new(&schema));
-            let mut query =
-                connection.prepare(&select_sql(&schema, &quoted(&schema.name), &heights, show))?;
-            let mut rows = query.query([])?;
-            while let Some(row) = rows.next()? {
-                for column in 0..schema.columns.len() {
-                    match row.get_ref(column)? {
-                        ValueRef::Null => held.text(None),
-                        ValueRef::Integer(number) => held.integer(Some(number)),
-                        value => held.text(Some(value.as_str().unwrap_or("\0"))),
-                    }
-                }
+    async fn remove(&mut self, stored: &Checkpoint, kept: Option<&Checkpoint>) -> Result<()> {
+        let (stored, kept) = (stored.clone(), kept.cloned());
+        self.run(move |state, path| {
+            state.take_lock(path, &stored.pipeline)?;
+            let mut connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+            if let Some(kept) = kept {
+                return advance(&mut connection, &kept, |tx| {
+                    now(upkeep::forget(&**tx, &stored, &kept.question))
+                });
             }
-            Ok(held.fingerprints)
+            let tx = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            tx.execute_batch("PRAGMA defer_foreign_keys = ON")?;
+            now(upkeep::forget(&*tx, &stored, &Default::default()))?;
+            declared_tables(&stored).try_for_each(|table| handler::forget(&tx, table))?;
+            tx.execute(&format!("DELETE FROM {CHECKPOINTS} WHERE pipeline = ?"), [&stored.pipeline])?;
+            Ok(tx.commit()?)
         })
         .await
     }
 
-    async fn reset(&mut self, stored: &Checkpoint) -> Result<()> {
-        let stored = stored.clone();
+    async fn outbox(&mut self, errand: Errand) -> Result<(Vec<Message>, Option<u64>)> {
         self.run(move |state, path| {
-            state.take_lock(path, &stored.pipeline)?;
-            let mut connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-            let tx = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            tx.execute_batch("PRAGMA defer_foreign_keys = ON")?;
-            for rows in Positioned::all(&stored) {
-                tx.execute_batch(&match rows.pipeline {
-                    Some(_) => {
-                        format!("DELETE FROM {} WHERE {}", quoted(rows.table), rows.condition(">=", 0))
-                    }
-                    None => format!("DROP TABLE IF EXISTS {}", quoted(rows.table)),
-                })?;
-            }
-            declared_tables(&stored).try_for_each(|table| handler::forget(&tx, table))?;
-            tx.execute(&format!("DELETE FROM {CHECKPOINTS} WHERE pipeline = ?"), [&stored.pipeline])?;
-            Ok(tx.commit()?)
+            let connection = state
+                .connection
+                .take()
+                .map_or_else(|| connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE), Ok)?;
+            now(outbox::fetch(state.connection.insert(connection), &errand))
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Recall for Sqlite {
+    async fn scan(&mut self, schema: &Arc<Schema>, heights: RangeInclusive<u64>) -> Result<Chunk> {
+        let (schema, sql) = (schema.clone(), Dialect::Sqlite.scan(schema, &quoted(&schema.name), &heights));
+        self.run(move |_, path| {
+            now(upkeep::Transact::read(&connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?, &schema, &sql))
+        })
+        .await
+    }
+
+    async fn keep(&mut self, digest: &str, text: &str) -> Result<()> {
+        let values = [digest, text].map(str::to_owned);
+        self.run(move |_, path| {
+            let connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+            connection.execute_batch(&format!(
+                "CREATE TABLE IF NOT EXISTS {LISTS} (digest TEXT PRIMARY KEY, list TEXT NOT NULL)"
+            ))?;
+            Ok(connection
+                .execute(&format!("INSERT OR IGNORE INTO {LISTS} VALUES (?, ?)"), values)
+                .map(drop)?)
+        })
+        .await
+    }
+
+    async fn kept(&mut self, digest: &str) -> Result<Option<String>> {
+        let digest = digest.to_owned();
+        self.run(move |_, path| {
+            let (connection, sql) = (
+                connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?,
+                format!("SELECT list FROM {LISTS} WHERE digest = ?"),
+            );
+            let list = connection
+                .table_exists(None, LISTS)?
+                .then(|| connection.query_row(&sql, [digest], |row| row.get(0)).optional());
+            Ok(list.transpose()?.flatten())
         })
         .await
     }

@@ -5,7 +5,7 @@ use counterfoil_core::{
     BlockHash, Error, Position, Result,
     records::{Header, Records},
 };
-use counterfoil_net::{Method, Remote, RequestBuilder, fetch};
+use counterfoil_net::{Method, Remote, RequestBuilder};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, BTreeSet};
@@ -210,8 +210,11 @@ impl Api {
     async fn get<T: DeserializeOwned>(&self, route: &str, query: &str) -> Result<T> {
         let request = self.remote.request(Method::GET, route, Some(query));
         let request = self.key.iter().fold(request, RequestBuilder::bearer_auth);
-        let answer =
-            fetch(request, MOST_ANSWER_BYTES).await.map_err(|trouble| self.remote.unavailable(trouble))?;
+        let answer = self
+            .remote
+            .fetch(request, MOST_ANSWER_BYTES)
+            .await
+            .map_err(|trouble| self.remote.unavailable(trouble))?;
         if answer.status.is_success() {
             return serde_json::from_slice(&answer.body).map_err(|error| {
                 self.remote.unavailable(format!("sent an answer that makes no sense: {error}"))

@@ -43,6 +43,11 @@ struct Server {
 }
 
 impl Secondlayer {
+    /// How it has been answering.
+    pub fn vitals(&self) -> counterfoil_net::Vitals {
+        self.0.api.remote.vitals.clone()
+    }
+
     /// The API at `url`, up to but not including `/v1`. Nothing is sent until a source reads.
     pub fn new(url: &str, key: Option<String>, poll_interval: Duration) -> Result<Self> {
         let mut remote = Remote::new(

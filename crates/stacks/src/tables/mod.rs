@@ -5,11 +5,14 @@ mod table;
 
 pub use table::StacksTable;
 
-use crate::{Entry, Filter, Kind, Selector};
+use crate::{Entry, Filter, Kind, Selector, StacksChain};
 use counterfoil_core::{
     Decode, Position,
-    records::Records,
-    table::{ChunkBuilder, LATEST_TIME, Reject, RejectLog, Rows, Schema},
+    records::{Header, Records},
+    table::{
+        ChainTables, ChunkBuilder, Gate, LATEST_TIME, RecordSource, Reject, RejectLog, Rows, Schema,
+        TableOutline, Wanted,
+    },
 };
 use sha2::{Digest, Sha256};
 use std::{collections::BTreeMap, sync::Arc};
@@ -38,15 +41,53 @@ impl StacksDecoder {
         self.tables.iter().map(|(_, schema, _)| schema.clone()).collect()
     }
 
-    /// The records that any table may take. A transaction that does not decode might have been a call.
+    /// The records that any table may take.
     pub fn filter(&self) -> Filter {
-        let unreadable = self
-            .tables
-            .iter()
-            .any(|(table, ..)| table.kind == Kind::ContractCall)
-            .then(|| Selector::of(Kind::Unreadable));
-        Filter(self.tables.iter().map(|(table, ..)| table.selector.clone()).chain(unreadable).collect())
+        filter(self.tables.iter().map(|(table, ..)| table.clone()).collect())
     }
+
+    fn rows(&self, records: &Records, gate: Gate<'_>) -> Rows {
+        let rows_each = records.record_count() / self.tables.len().max(1);
+        let mut chunks: Vec<_> =
+            self.tables.iter().map(|(_, schema, _)| ChunkBuilder::new(schema.clone(), 0)).collect();
+        let mut rejects = Vec::new();
+        for block in records.blocks() {
+            let Header { height, timestamp, .. } = block.header;
+            for (record, entry) in block.records().filter_map(|record| Some((record, Entry::read(record)?))) {
+                for (place, ((table, schema, log), chunk)) in self.tables.iter().zip(&mut chunks).enumerate()
+                {
+                    let is_unreadable =
+                        matches!(entry, Entry::Transaction(tx) if tx.kind == Kind::Unreadable);
+                    let taken =
+                        if is_unreadable && table.kind == Kind::ContractCall && gate(place, None, height) {
+                            Err("the transaction does not decode, so it may be a call for this table".into())
+                        } else if !table.selector.matches(record)
+                            || !gate(place, Some(table.contract_of(&entry).as_bytes()), height)
+                        {
+                            Ok(())
+                        } else if timestamp > self.latest_time {
+                            Err(Reject::too_late(timestamp))
+                        } else {
+                            table.take(&block.header, &entry, chunk.expect(rows_each))
+                        };
+                    if let Err(reason) = taken {
+                        let (table, position) =
+                            (schema.name.clone(), Position { height, index: entry.index() });
+                        rejects.push(log.note(Reject { table, position, reason, raw: entry.raw_json() }));
+                    }
+                }
+            }
+        }
+        rejects.sort_by_key(|reject| reject.position);
+        Rows { chunks: chunks.into_iter().map(ChunkBuilder::finish).collect(), rejects }
+    }
+}
+
+/// A transaction that does not decode might have been a call.
+fn filter(tables: Vec<StacksTable>) -> Filter {
+    let unreadable =
+        tables.iter().any(|table| table.kind == Kind::ContractCall).then(|| Selector::of(Kind::Unreadable));
+    Filter(tables.into_iter().map(|table| table.selector).chain(unreadable).collect())
 }
 
 impl Decode<Records> for StacksDecoder {
@@ -60,38 +101,43 @@ impl Decode<Records> for StacksDecoder {
     }
 
     fn decode(&self, records: Records) -> Rows {
-        let rows_each = records.record_count() / self.tables.len().max(1);
-        let mut chunks: Vec<_> =
-            self.tables.iter().map(|(_, schema, _)| ChunkBuilder::new(schema.clone(), rows_each)).collect();
-        let mut rejects = Vec::new();
-        for block in records.blocks() {
-            for (record, entry) in block.records().filter_map(|record| Some((record, Entry::read(record)?))) {
-                for ((table, schema, log), chunk) in self.tables.iter().zip(&mut chunks) {
-                    let taken = match entry {
-                        Entry::Transaction(tx)
-                            if tx.kind == Kind::Unreadable && table.kind == Kind::ContractCall =>
-                        {
-                            Err("the transaction does not decode, so it may be a call for this table".into())
-                        }
-                        _ if !table.selector.matches(record) => Ok(()),
-                        _ if block.header.timestamp > self.latest_time => {
-                            Err(Reject::too_late(block.header.timestamp))
-                        }
-                        _ => table.take(&block.header, &entry, chunk),
-                    };
-                    if let Err(reason) = taken {
-                        rejects.push(log.note(Reject {
-                            table: schema.name.clone(),
-                            position: Position { height: block.header.height, index: entry.index() },
-                            reason,
-                            raw: entry.raw_json(),
-                        }));
-                    }
-                }
-            }
+        self.rows(&records, &|_, _, _| true)
+    }
+}
+
+/// Tables of calls and events and their chain, for a [`TablePlan`](counterfoil_core::table::TablePlan).
+pub struct EntryTables {
+    /// The chain.
+    pub chain: Arc<dyn StacksChain>,
+    /// The tables.
+    pub decoder: StacksDecoder,
+}
+
+impl ChainTables for EntryTables {
+    fn outlines(&self) -> Vec<TableOutline> {
+        self.decoder.tables.iter().map(|(table, ..)| table.outline()).collect()
+    }
+
+    fn emitter_column(&self) -> &'static str {
+        "contract_id"
+    }
+
+    fn key(&self, name: &str) -> Box<[u8]> {
+        name.as_bytes().into()
+    }
+
+    fn records(&self, wanted: &Wanted) -> RecordSource {
+        let mut tables = Vec::new();
+        for (&place, keys) in wanted {
+            let mut table = self.decoder.tables[place].0.clone();
+            table.contracts().retain(|name| keys.as_ref().is_none_or(|keys| keys.contains(name.as_bytes())));
+            tables.push(table);
         }
-        rejects.sort_by_key(|reject| reject.position);
-        Rows { chunks: chunks.into_iter().map(ChunkBuilder::finish).collect(), rejects }
+        self.chain.entries(filter(tables))
+    }
+
+    fn decode(&self, records: &Records, gate: Gate<'_>) -> Rows {
+        self.decoder.rows(records, gate)
     }
 }
 

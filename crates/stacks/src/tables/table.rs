@@ -4,7 +4,10 @@ use super::field::{FieldType, Path, Root, is_spelled, unsigned};
 use crate::{Entry, Filter, Kind, Selector, Value, wire::c32::parse_principal};
 use counterfoil_core::{
     records::Header,
-    table::{Cell, ChunkBuilder, Column, ColumnType, Schema, check_name, escape, free_column_name},
+    table::{
+        Cell, ChunkBuilder, Column, ColumnType, Contracts, Schema, TableOutline, check_name, escape,
+        free_column_name,
+    },
 };
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -72,10 +75,12 @@ impl StacksTable {
             ("result", Json, is_call, true),
             ("result_hex", Text, is_call, true),
         ];
-        let columns = columns
-            .into_iter()
-            .filter(|(_, _, has, _)| *has)
-            .map(|(name, ty, _, nullable)| Column { nullable, ..Column::new(name, ty) });
+        let columns = columns.into_iter().filter(|(_, _, has, _)| *has).map(|(name, ty, _, nullable)| {
+            let is_written = matches!(name, "memo" | "topic");
+            let is_unbounded =
+                is_written || ty == Json || matches!(name, "value" | "raw_value" | "result_hex");
+            Column { nullable, is_prose: is_written, is_unbounded, ..Column::new(name, ty) }
+        });
         let (parameters, conditions, fields) = Default::default();
         Ok(Self {
             kind,
@@ -197,8 +202,52 @@ impl StacksTable {
         Ok(self)
     }
 
+    /// Calls the column `old` by the name `new`.
+    pub fn rename(mut self, old: &str, new: &str) -> Result<Self, String> {
+        let mut schema = Schema::clone(&self.schema());
+        schema.rename(old, new)?;
+        self.columns = schema.columns;
+        Ok(self)
+    }
+
+    /// The contracts that it takes, each with its asset if it was given so.
+    pub(super) fn contracts(&mut self) -> &mut BTreeSet<String> {
+        let Selector { contract_id, asset_identifier, .. } = &mut self.selector;
+        if asset_identifier.is_empty() { contract_id } else { asset_identifier }
+    }
+
+    /// What stands for the contract of `entry` among [`contracts`](Self::contracts).
+    pub(super) fn contract_of<'a>(&self, entry: &Entry<'a>) -> &'a str {
+        match entry {
+            Entry::Transaction(tx) => tx.contract_id,
+            Entry::Event(event) if self.selector.asset_identifier.is_empty() => event.contract_id(),
+            Entry::Event(event) => event.subject,
+            Entry::Block(_) => "",
+        }
+    }
+
+    /// The wording is stored with receipts, so it is part of the stored format.
+    pub(super) fn outline(&self) -> TableOutline {
+        let mut anyones = self.clone();
+        let contracts = Contracts::named(std::mem::take(anyones.contracts()));
+        anyones.selector.contract_id.clear();
+        let names = Vec::from_iter(self.columns.iter().map(|column| column.name.as_str())).join(", ");
+        TableOutline {
+            schema: self.schema(),
+            selection: super::abridged(format!("{anyones} as ({names})")),
+            contracts,
+        }
+    }
+
     fn add_field(&mut self, name: String, path: Path, ty: FieldType) {
-        self.columns.push(Column { nullable: true, ..Column::new(name, ty.column_type()) });
+        let is_unbounded = matches!(ty, FieldType::String | FieldType::Buffer | FieldType::Json);
+        let column = Column::new(name, ty.column_type());
+        self.columns.push(Column {
+            nullable: true,
+            is_prose: ty == FieldType::String,
+            is_unbounded,
+            ..column
+        });
         self.fields.push((path, ty));
     }
 

@@ -1,23 +1,27 @@
 //! A chain's section: where its blocks come from, and its index.
 
 use super::{
-    Mistake, checked,
+    Mistake, Way, checked,
     file::{self, OneOrMore, Shorthand, Text},
     parse_listen, refuse,
     tables::check_addresses,
 };
 use counterfoil::{
-    IpNet,
+    IpNet, Start,
     evm::{Endpoint, EvmChain, LogCatalog, Portal, PortalOptions, Rpc, RpcOptions},
-    index::{Index, Tuning, feed::Upstream},
+    index::{Archive, Index, Tuning, feed::Upstream},
     stacks::{Secondlayer, StacksCatalog},
 };
+use counterfoil_net::Vitals;
 use std::{
     net::{IpAddr, SocketAddr},
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 use toml::Spanned;
+
+const DEFAULT_CACHE_MIB: u64 = 8 << 10;
 
 pub struct ChainConfig {
     pub family: Family,
@@ -27,7 +31,9 @@ pub struct ChainConfig {
     pub node: Option<Rpc>,
     pub index: Option<Index>,
     /// As the config gives it.
-    pub start_height: Option<u64>,
+    start: Option<Start>,
+    /// Those of the origin's servers.
+    pub vitals: Vec<Vitals>,
     pub finality_depth: Option<u64>,
     pub stall_after: Option<Duration>,
 }
@@ -41,7 +47,7 @@ pub enum Family {
 /// Where a chain's blocks come from.
 pub enum Origin {
     /// A node, a Portal, or both.
-    Evm(Box<dyn EvmChain>),
+    Evm(Arc<dyn EvmChain>),
     Upstream(Upstream),
     Secondlayer(Secondlayer),
     /// Where a node pushes, and who else than this machine may.
@@ -49,50 +55,89 @@ pub enum Origin {
 }
 
 impl ChainConfig {
-    /// The chain's first height. Unless the config gives one, an index that exists keeps its own. `None` for a
-    /// Stacks chain that begins wherever its source does.
+    /// The chain's first height, if the config gives it as a number.
+    pub fn given_height(&self) -> Option<u64> {
+        self.start?.known(None, &Default::default())
+    }
+
+    /// The same, or else the one that its index already has.
     pub fn first_height(&self) -> Option<u64> {
         // An index that cannot be read says so when it is opened.
-        let of_index = || Some(self.index.as_ref()?.stored().ok()??.question.start_height);
-        self.start_height.or_else(of_index).or(matches!(self.family, Family::Evm(_)).then_some(0))
+        self.given_height().or_else(|| Some(self.index.as_ref()?.stored().ok()??.question.start_height))
+    }
+
+    /// Where the chain begins. Unless the config says, an index keeps its own start, and a new one takes its source's.
+    pub fn start(&self) -> Start {
+        let is_plain_evm = matches!(self.family, Family::Evm(_)) && self.index.is_none();
+        self.start.unwrap_or(if is_plain_evm { Start::Height(0) } else { Start::First })
+    }
+
+    /// The way to the chain's origin, if that is something that can be asked.
+    pub fn origin_way(&self) -> Option<Way> {
+        match (self.origin.as_ref()?, &self.family) {
+            (Origin::Upstream(upstream), family) => Some(family.through(upstream.clone())),
+            (Origin::Evm(chain), Family::Evm(catalog)) => Some(Way::Evm(chain.clone(), catalog.clone())),
+            (Origin::Secondlayer(api), _) => Some(Way::Stacks(Arc::new(api.clone()))),
+            _ => None,
+        }
+    }
+
+    /// The same for the chain's index, which must hear of every block.
+    pub fn filling_way(&self) -> Option<Way> {
+        match &self.origin {
+            Some(Origin::Upstream(upstream)) => Some(self.family.through(upstream.clone().every_block())),
+            _ => self.origin_way(),
+        }
+    }
+
+    /// The way that its pipelines read.
+    pub fn way(&self) -> Way {
+        let of_index = self.index.clone().map(|index| self.family.through(index));
+        of_index.or_else(|| self.origin_way()).expect("a chain with no index has an origin to ask")
     }
 
     pub(super) fn check(name: &Text, mut file: file::Chain, directory: &Path) -> Result<Self, Mistake> {
-        let (folder, addresses, segment_kib) =
-            match file.index.take().map(|index| (index.span(), index.into_inner())) {
-                None => (None, None, None),
-                Some((span, Shorthand::Text(path))) => (Some(Spanned::new(span, path)), None, None),
-                Some((_, Shorthand::Full(file::Index { path, addresses, segment_kib }))) => {
-                    (Some(path), addresses, positive(segment_kib)?)
-                }
-            };
-        let family = match (file.kind.get_ref().trim().to_lowercase().as_str(), addresses) {
+        let index = file.index.take().map(|given| match (given.span(), given.into_inner()) {
+            (_, Shorthand::Full(index)) => index,
+            (span, Shorthand::Text(path)) => file::Index {
+                path: Spanned::new(span, path),
+                addresses: None,
+                segment_kib: None,
+                archive: None,
+                cache_mib: None,
+            },
+        });
+        let family = match (
+            file.kind.get_ref().trim().to_lowercase().as_str(),
+            index.as_ref().and_then(|index| index.addresses.as_ref()),
+        ) {
             ("evm", addresses) => Family::Evm(LogCatalog::new(check_addresses(addresses)?)),
             ("stacks", None) => Family::Stacks,
             ("stacks", Some(addresses)) => {
-                return refuse(&addresses, "a Stacks index holds every contract. Remove `addresses`");
+                return refuse(addresses, "a Stacks index holds every contract. Remove `addresses`");
             }
             _ => return refuse(&file.kind, "the kind must be \"evm\" or \"stacks\""),
         };
-        let mut tuning = Tuning::default();
-        tuning.segment_bytes =
-            segment_kib.map_or(tuning.segment_bytes, |kib| kib.min(256 << 10) as usize * 1024);
-        let index = folder.map(|path| match (directory.join(path.get_ref().trim()), &family) {
-            _ if path.get_ref().trim().is_empty() => refuse(&path, "this needs a folder's name"),
-            (folder, Family::Evm(catalog)) => {
-                Ok(Index::with_tuning(name.get_ref(), folder, catalog.clone(), tuning))
-            }
-            (folder, Family::Stacks) => Ok(Index::with_tuning(name.get_ref(), folder, StacksCatalog, tuning)),
-        });
+        let index = index
+            .map(|index| check_index(name.get_ref(), index, &family, file.upstream.is_some(), directory));
         let mut chain = Self {
+            index: index.transpose()?,
             family,
             origin: None,
             node: None,
-            index: index.transpose()?,
-            start_height: file.start_height.as_ref().map(|height| height.get_ref().0),
+            start: file.start_height.as_ref().map(|start| start.get_ref().0),
+            vitals: Vec::new(),
             finality_depth: file.finality_depth.as_ref().map(|depth| depth.get_ref().0),
             stall_after: positive(file.stall_after_s.take())?.map(Duration::from_secs),
         };
+        if let Some(given) =
+            file.start_height.as_ref().filter(|_| file.observer.is_some() && chain.given_height().is_none())
+        {
+            return refuse(
+                given,
+                "a node's pushes begin wherever the node is. Give a height here, or a pipeline this start",
+            );
+        }
         chain.origin = chain.check_origin(name, file)?;
         Ok(chain)
     }
@@ -124,7 +169,7 @@ impl ChainConfig {
         }
         let poll_interval =
             positive(file.poll_interval_ms)?.map_or(defaults.poll_interval, Duration::from_millis);
-        let node = |given: Spanned<file::Endpoints>| {
+        let node = |given: Spanned<file::Several<file::Endpoint>>| {
             let (span, options) =
                 (given.span(), RpcOptions { finality_depth: self.finality_depth, poll_interval, ..defaults });
             let endpoints =
@@ -138,18 +183,29 @@ impl ChainConfig {
         let (node, portal) =
             (file.rpc.map(node).transpose()?, file.portal.map(|given| checked(&given, portal)).transpose()?);
         self.node.clone_from(&node);
+        self.vitals = portal.iter().map(Portal::vitals).chain(node.iter().flat_map(Rpc::vitals)).collect();
         Ok(Some(if let Some(portal) = portal {
             Origin::Evm(match node {
-                Some(node) => Box::new(portal.with_node(node)),
-                None => Box::new(portal),
+                Some(node) => Arc::new(portal.with_node(node)),
+                None => Arc::new(portal),
             })
         } else if let Some(node) = node {
-            Origin::Evm(Box::new(node))
+            Origin::Evm(Arc::new(node))
         } else if let Some(url) = &file.upstream {
-            Origin::Upstream(checked(url, |url| Upstream::new(url))?)
+            let urls = url.get_ref().0.iter().map(|given| match given {
+                Shorthand::Text(url) => (url.as_str(), None),
+                Shorthand::Full(file::Upstream { url, token }) => {
+                    (url.as_str(), token.as_ref().map(|token| token.trim().to_owned()))
+                }
+            });
+            let upstream = checked(url, |_| Upstream::any_of(&Vec::from_iter(urls)))?;
+            self.vitals = upstream.vitals();
+            Origin::Upstream(upstream)
         } else if let Some(given) = &file.secondlayer {
             let (url, key) = url_and_key(given.get_ref());
-            Origin::Secondlayer(checked(given, |_| Secondlayer::new(url, key, poll_interval))?)
+            let api = checked(given, |_| Secondlayer::new(url, key, poll_interval))?;
+            self.vitals.push(api.vitals());
+            Origin::Secondlayer(api)
         } else if let Some(given) = file.observer {
             if self.index.is_none() {
                 return refuse(
@@ -164,6 +220,35 @@ impl ChainConfig {
             return refuse(name, format!("this chain has no source. Add {choices}"));
         }))
     }
+}
+
+/// An index that follows an upstream only reads its archive.
+fn check_index(
+    name: &str,
+    file: file::Index,
+    family: &Family,
+    is_replica: bool,
+    directory: &Path,
+) -> Result<Index, Mistake> {
+    if file.path.get_ref().trim().is_empty() {
+        return refuse(&file.path, "this needs a folder's name");
+    }
+    if let Some(given) = file.cache_mib.as_ref().filter(|_| file.archive.is_none()) {
+        return refuse(given, "only an index with an `archive` has a cache. Remove this");
+    }
+    let (folder, mut tuning) = (directory.join(file.path.get_ref().trim()), Tuning::default());
+    tuning.segment_bytes =
+        positive(file.segment_kib)?.map_or(tuning.segment_bytes, |kib| kib.min(256 << 10) as usize * 1024);
+    let cache_bytes = positive(file.cache_mib)?.unwrap_or(DEFAULT_CACHE_MIB) << 20;
+    let variable = |name: &str| file::variable(name, &directory.join(".env")).ok();
+    let archive = file
+        .archive
+        .map(|url| checked(&url, |url| Archive::new(url, cache_bytes, is_replica, variable)))
+        .transpose()?;
+    Ok(match family {
+        Family::Evm(catalog) => Index::with_options(name, folder, catalog.clone(), tuning, archive),
+        Family::Stacks => Index::with_options(name, folder, StacksCatalog, tuning, archive),
+    })
 }
 
 fn check_endpoint(given: Shorthand<file::Endpoint>) -> Result<Endpoint, Mistake> {
@@ -186,7 +271,7 @@ fn check_observer(given: Spanned<Shorthand<file::Observer>>) -> Result<Origin, M
     let (listen, allow) = match (given.span(), given.into_inner()) {
         (span, Shorthand::Text(listen)) => (Spanned::new(span, listen), Vec::new()),
         (_, Shorthand::Full(file::Observer { listen, allow })) => {
-            (listen, allow.map(OneOrMore::each).unwrap_or_default())
+            (listen, allow.as_ref().map(OneOrMore::each).unwrap_or_default())
         }
     };
     let network = |text: &String| {

@@ -1,18 +1,26 @@
 //! The config, checked. Every mistake is found here, before anything is stored.
 
 mod chain;
+mod derived;
 mod file;
+mod forms;
 mod mistake;
+mod pipeline;
 mod tables;
+mod way;
 
 pub use chain::{ChainConfig, Family, Origin};
-pub use file::parse_height;
+pub use file::read;
+pub use forms::{parse_height, parse_start};
 pub use mistake::Mistake;
-pub use tables::{RowDecoder, Selection, TableSet};
+pub use pipeline::PipelineConfig;
+pub use tables::TableSet;
+pub use way::Way;
 
 use crate::OneTable;
-use counterfoil::{Error, Failure, evm::Signature, index::Index, sinks::Destination, table::check_name};
-use file::{File, Number, OneOrMore, Text};
+use counterfoil::{Error, Failure, evm::Signature, index::Index, table::check_name};
+use counterfoil_net::Url;
+use file::{Addresses, File, Number, OneOrMore, When};
 use heck::ToSnakeCase;
 use std::{collections::BTreeMap, net::SocketAddr, path::Path};
 use toml::Spanned;
@@ -22,21 +30,11 @@ pub const DEFAULT_PATH: &str = "counterfoil.toml";
 pub struct Config {
     pub listen: Option<SocketAddr>,
     pub token: Option<String>,
+    pub cors: Vec<String>,
     pub chains: BTreeMap<String, ChainConfig>,
     pub pipelines: Vec<PipelineConfig>,
     /// What `rewind` and `reset` need after a name, to find this config's pipelines.
     pub locator: String,
-}
-
-pub struct PipelineConfig {
-    pub name: String,
-    pub chain: String,
-    pub sink: Destination,
-    /// `None` to begin wherever the source does.
-    pub start_height: Option<u64>,
-    pub end_height: Option<u64>,
-    pub finalized_only: bool,
-    pub tables: TableSet,
 }
 
 /// Checks a value, and pins any complaint to its place in the file.
@@ -69,13 +67,18 @@ impl Config {
             Mistake::new(format!("cannot read {}: {error}. {cure}", path.display()))
         })?;
         let directory = path.parent().unwrap_or(Path::new(""));
-        let config = File::parse(&text, directory).and_then(|file| Self::check(file, directory));
+        let config = Self::parse(&text, directory);
         let locator = if path == Path::new(DEFAULT_PATH) {
             String::new()
         } else {
             format!(" --config {}", path.display())
         };
         config.map(|config| Self { locator, ..config }).map_err(|mistake| mistake.locate(path, &text))
+    }
+
+    /// The config whose paths are relative to `directory`.
+    pub fn parse(text: &str, directory: &Path) -> Result<Self, Mistake> {
+        Self::check(File::parse(text, directory)?, directory)
     }
 
     /// The config that the flags of the one-line form stand for.
@@ -86,11 +89,11 @@ impl Config {
         let event = flags.event.unwrap_or_default();
         let name = given(event.parse::<Signature>().map_err(Mistake::new)?.name().to_snake_case());
         let addresses = flags.address.into_iter().map(given).collect::<Vec<_>>();
-        let address = (!addresses.is_empty()).then(|| given(OneOrMore::More(addresses)));
+        let address = (!addresses.is_empty()).then(|| given(Addresses::Listed(OneOrMore::More(addresses))));
         let kind = given("evm".to_owned());
         let chain = file::Chain {
             kind: kind.clone(),
-            rpc: flags.rpc.map(|url| given(file::Endpoints(vec![file::Shorthand::Text(url)]))),
+            rpc: flags.rpc.map(|url| given(file::Several(vec![file::Shorthand::Text(url)]))),
             start_height: None,
             portal: None,
             upstream: None,
@@ -105,9 +108,12 @@ impl Config {
             chain: kind.clone(),
             sink: flags.sink.map(given),
             schema: None,
-            start_height: flags.from.map(Number).map(given),
+            start_height: flags.from.map(When).map(given),
             end_height: flags.to.map(Number).map(given),
             finalized_only: None,
+            sums: BTreeMap::new(),
+            latest: BTreeMap::new(),
+            notify: Vec::new(),
             tables: [(
                 name.clone(),
                 file::Table { address, event: Some(given(event)), ..Default::default() },
@@ -117,6 +123,7 @@ impl Config {
         let file = File {
             listen: flags.listen.map(given),
             token: None,
+            cors: None,
             chains: [(kind, chain)].into(),
             pipelines: [(name, pipeline)].into(),
         };
@@ -180,6 +187,12 @@ impl Config {
         let mut config = Self {
             listen,
             token: token.transpose()?,
+            cors: file
+                .cors
+                .iter()
+                .flat_map(OneOrMore::each)
+                .map(|text| checked(&text, |text| parse_origin(text)))
+                .collect::<Result<_, _>>()?,
             chains: BTreeMap::new(),
             pipelines: Vec::new(),
             locator: String::new(),
@@ -195,7 +208,7 @@ impl Config {
         }
         for (name, pipeline) in file.pipelines {
             checked(&name, |name| check_name(name))?;
-            let pipeline = config.check_pipeline(&name, pipeline, directory)?;
+            let pipeline = PipelineConfig::check(&name, &pipeline, &config, directory)?;
             config.pipelines.push(pipeline);
         }
         if config.pipelines.is_empty() && config.chains.values().all(|chain| chain.index.is_none()) {
@@ -205,98 +218,18 @@ impl Config {
         }
         Ok(config)
     }
+}
 
-    fn check_pipeline(
-        &self,
-        name: &Text,
-        file: file::Pipeline,
-        directory: &Path,
-    ) -> Result<PipelineConfig, Mistake> {
-        let chain_name = file.chain.get_ref().trim();
-        let Some(chain) = self.chains.get(chain_name) else {
-            return refuse(
-                &file.chain,
-                format!("there is no [chains.{chain_name}]; the config has {}", listed(self.chains.keys())),
-            );
-        };
-        let default_sink = Spanned::new(name.span(), format!("sqlite:{}.db", name.get_ref()));
-        let mut sink =
-            checked(file.sink.as_ref().unwrap_or(&default_sink), |text| Destination::parse(text, directory))?;
-        match (&file.schema, &mut sink) {
-            (Some(given), Destination::Postgres { schema, .. }) => {
-                *schema =
-                    Some(checked(given, |name| check_name(name.trim()).map(|()| name.trim().to_owned()))?);
-            }
-            (Some(given), _) => {
-                return refuse(given, "only a PostgreSQL sink has a schema. Remove this line");
-            }
-            (None, _) => {}
-        }
-        if let Some(given) = file
-            .finalized_only
-            .as_ref()
-            .filter(|given| !given.get_ref() && matches!(sink, Destination::Parquet(_)))
-        {
-            return refuse(given, "a Parquet sink takes finalized blocks only. Remove this line");
-        }
-        let (chain_start, own_start) =
-            (chain.first_height(), file.start_height.as_ref().map(|height| height.get_ref().0));
-        if let Some((given, first)) = file
-            .start_height
-            .as_ref()
-            .zip(chain_start)
-            .filter(|(given, first)| chain.index.is_some() && given.get_ref().0.max(1) < *first)
-        {
-            return refuse(
-                given,
-                format!(
-                    "the index begins at block {first}, so it does not hold this one. Start there or later"
-                ),
-            );
-        }
-        let start_height = own_start.or(chain_start);
-        if let Some((end, start)) =
-            file.end_height.as_ref().zip(start_height).filter(|(end, start)| end.get_ref().0 < *start)
-        {
-            return refuse(end, format!("the end is below the start, {start}. Both are inclusive"));
-        }
-        if file.tables.is_empty() {
-            return refuse(
-                name,
-                format!("this pipeline has no table. Add a [pipelines.{}.tables.NAME]", name.get_ref()),
-            );
-        }
-        let mut pipeline = PipelineConfig {
-            name: name.get_ref().clone(),
-            chain: chain_name.to_owned(),
-            sink,
-            start_height,
-            end_height: file.end_height.map(|height| height.get_ref().0),
-            finalized_only: file.finalized_only.is_some_and(Spanned::into_inner),
-            tables: TableSet::default(),
-        };
-        for (table_name, table) in file.tables {
-            let has_name = |other: &&PipelineConfig| {
-                other.sink == pipeline.sink
-                    && other
-                        .tables
-                        .schemas()
-                        .iter()
-                        .any(|schema| schema.name.eq_ignore_ascii_case(table_name.get_ref()))
-            };
-            if let Some(owner) = self.pipelines.iter().chain([&pipeline]).find(has_name) {
-                return refuse(
-                    &table_name,
-                    format!(
-                        "the pipeline `{}` has a table of this name in the same sink. A table has one owner: rename one",
-                        owner.name
-                    ),
-                );
-            }
-            pipeline.tables.add(&table_name, table, &chain.family, directory)?;
-        }
-        Ok(pipeline)
-    }
+/// An origin as a browser spells it.
+fn parse_origin(text: &str) -> Result<String, String> {
+    let url = Url::parse(text.trim())
+        .ok()
+        .filter(|url| url.path() == "/" && url.origin().is_tuple() && !text.contains('*'));
+    let origin =
+        url.map(|url| url.origin().ascii_serialization()).or((text.trim() == "*").then(|| "*".into()));
+    origin.ok_or_else(|| {
+        "an origin is a scheme and a host with no path, such as https://app.example, or `*` for any".into()
+    })
 }
 
 /// `missing_guard` says what it would take to listen beyond this machine, unless that is in place.

@@ -1,6 +1,7 @@
 //! Stacks, from a node's pushes to rows.
 
 mod api;
+mod example;
 mod observer;
 mod sources;
 mod tables;
@@ -148,4 +149,14 @@ impl Station {
         assert_eq!(status, 200, "{route}: {answer}");
         answer
     }
+}
+
+/// A running index that has undone a fork, and its blocks.
+pub async fn station_with_a_fork() -> (Project, Vec<Block>, (Running, Store)) {
+    let mut rng = Rng::with_seed(1);
+    let orphaned = extended(&mut rng, &[], &[1, 1, 1, 1]);
+    let ((station, running), chain) =
+        (Station::holding(&orphaned).await, extended(&mut rng, &orphaned[..3], &[1, 1]));
+    station.follow(&chain[3..]).await;
+    (station.project, chain, (running, station.store))
 }
