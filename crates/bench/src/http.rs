@@ -28,7 +28,11 @@ impl Client {
 
     /// The body at `route`, under `/v1/index/`.
     pub async fn get(&mut self, route: &str) -> &[u8] {
-        self.send(format!("GET /v1/index/{route} HTTP/1.1\r\nHost: localhost\r\n\r\n")).await
+        self.get_path(&format!("/v1/index/{route}")).await
+    }
+
+    pub async fn get_path(&mut self, path: &str) -> &[u8] {
+        self.send(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")).await
     }
 
     pub async fn post(&mut self, path: &str, body: &str) -> &[u8] {
@@ -56,6 +60,28 @@ impl Client {
         socket.read_exact(body).await.expect("a body");
         body
     }
+}
+
+/// Answers a second, on eight connections. `request` gives the path of each, and its body if it is a POST.
+pub async fn request_rate(
+    port: u16,
+    request: impl Fn(u64) -> (String, Option<String>) + Clone + Send + 'static,
+) -> f64 {
+    let ask = |connection: u64| {
+        let request = request.clone();
+        async move {
+            let (mut client, began_at, mut answers) = (Client::connect(port).await, Instant::now(), 0);
+            while began_at.elapsed() < LOAD_TIME {
+                match request(answers * 8 + connection) {
+                    (path, Some(body)) => client.post(&path, &body).await,
+                    (path, None) => client.get_path(&path).await,
+                };
+                answers += 1;
+            }
+            answers as f64 / began_at.elapsed().as_secs_f64()
+        }
+    };
+    tokio::task::JoinSet::from_iter((0..8).map(ask)).join_all().await.iter().sum()
 }
 
 /// Rows a second as JSON pages of 1,000, each asked for after the last, until the time or the rows are up.

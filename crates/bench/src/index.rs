@@ -1,7 +1,7 @@
 //! The index, on a chain shaped like Ethereum's.
 
 use crate::{
-    http::{Client, LOAD_TIME, json_rate},
+    http::{Client, json_rate, request_rate},
     measure::{built, cpu_time, folder_bytes, median, peak_bytes, print_columns, process},
 };
 use counterfoil::{
@@ -11,7 +11,7 @@ use counterfoil::{
     primitives::{Address, B256, U256, address, keccak256},
 };
 use counterfoil_sim::{Chain, Content, Node, NodeLimits, Rng, TOKEN, TRANSFER_SIGNATURE, mainnet, transfer};
-use counterfoil_testkit::{Project, Running, eventually, get_json};
+use counterfoil_testkit::{Project, Running, S3Server, eventually, get_json};
 use serde_json::json;
 use std::{
     sync::Arc,
@@ -124,22 +124,12 @@ pub async fn layouts() {
 
 /// Empty polls a second, on eight connections.
 async fn poll_rate(port: u16, query: &str) -> f64 {
-    let mut clients = JoinSet::new();
     // A search that is capped goes on where it left off, so the first few polls do the work for all.
     while !String::from_utf8_lossy(Client::connect(port).await.get(query).await)
         .starts_with(r#"{"logs":[],"next_cursor":null"#)
     {}
-    for request in std::iter::repeat_n(query.to_owned(), 8) {
-        clients.spawn(async move {
-            let (mut client, began_at, mut polls) = (Client::connect(port).await, Instant::now(), 0);
-            while began_at.elapsed() < LOAD_TIME {
-                client.get(&request).await;
-                polls += 1;
-            }
-            polls
-        });
-    }
-    clients.join_all().await.iter().sum::<u64>() as f64 / LOAD_TIME.as_secs_f64()
+    let path = format!("/v1/index/{query}");
+    request_rate(port, move |_| (path.clone(), None)).await
 }
 
 /// What the feed's client sends when it has caught up.
@@ -216,9 +206,8 @@ async fn idle_load(node: &Node, port: u16, pid: u32) -> f64 {
 async fn serve(project: &Project) -> (Running, Duration) {
     let (began_at, running) = (Instant::now(), project.spawn("run"));
     eventually(async || {
-        get_json(&project.url("/v1/index/logs?limit=1"))
-            .await
-            .and_then(|(status, _)| (status == 200).then_some(()).ok_or(String::new()))
+        let (_, page) = get_json(&project.url("/v1/index/logs?limit=1")).await?;
+        page["logs"][0].is_object().then_some(()).ok_or(page.to_string())
     })
     .await;
     (running, began_at.elapsed())
@@ -314,6 +303,47 @@ async fn figures(logs: u64) -> Vec<(&'static str, String)> {
         format!("{:.2}", idle_load(&node, port, running.id()).await),
     ));
     figures.push(("The server's peak memory through all of that, MB", megabytes(peak_bytes(running.id()))));
+    running.stop().await;
+    drop(replica);
+    figures.extend(archived(project, logs, recent_height).await);
+    figures
+}
+
+/// The index of `project` is archived, and then read through a new replica and through its own files in turn.
+async fn archived(mut project: Project, logs: f64, recent_height: u64) -> Vec<(&'static str, String)> {
+    let (s3, mut replica) = (S3Server::start().await, Project::new(built("counterfoil")));
+    let index = format!("index = {{ path = \"index\", archive = \"{}\", cache_mib = 20_000 }}", s3.url());
+    (project.environment, replica.environment) = (s3.environment(), s3.environment());
+    project.edit("index = \"index\"\npoll_interval_ms = 10", &index);
+    replica.configure(&format!(
+        "[chains.main]\nkind = \"evm\"\nupstream = \"{}\"\n{index}",
+        project.url("/chains/main")
+    ));
+    let upload = process(project.command(&["run", "--once"])).await;
+    let (_archiver, (_replica, opening)) = (serve(&project).await, serve(&replica).await);
+    let rate = async |project: &Project, filter| {
+        stream_rate(Upstream::new(&project.url("/chains/main")).expect("a URL").logs(filter), recent_height)
+            .await as u64
+    };
+    let mut figures = vec![
+        ("Upload to an archive, logs/s", format!("{:.0}", logs / upload.wall.as_secs_f64())),
+        ("From a new replica's start to its first page of history, ms", opening.as_millis().to_string()),
+        (
+            "Every log from that replica, cold, events/s",
+            rate(&replica, Selector::default().into()).await.to_string(),
+        ),
+    ];
+    for (name, filter) in [
+        ("Its warm speed as a share of a local index's: every log", Selector::default().into()),
+        ("The same for one token", of_address(TOKEN)),
+    ] {
+        let mut rates = Vec::new();
+        for _ in 0..3 {
+            rates.push([rate(&replica, filter.clone()).await, rate(&project, filter.clone()).await]);
+        }
+        let [warm, local] = [0, 1].map(|which| median(rates.iter().map(|pair| pair[which])) as f64);
+        figures.push((name, format!("{:.2}", warm / local)));
+    }
     figures
 }
 

@@ -1,9 +1,16 @@
 //! The benchmarks. Run them with `scripts/bench [NAME...]`, on Linux. Each prints a Markdown table whose
 //! rows were measured side by side.
 
+mod floors;
 mod http;
 mod index;
+mod matrix;
 mod measure;
+mod peers;
+mod serving;
+mod shapes;
+mod soak;
+mod sources;
 mod stacks;
 mod transfers;
 mod undo;
@@ -11,18 +18,20 @@ mod undo;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const NAMES: [&str; 11] = [
-    "sqlite",
-    "postgres",
-    "clickhouse",
-    "parquet",
-    "balances",
+const NAMES: [&str; 13] = [
+    "matrix",
+    "floors",
+    "envio",
+    "shapes",
+    "portal",
+    "providers",
+    "handler",
     "undo",
+    "routes",
+    "standby",
     "layouts",
     "index",
     "stacks",
-    "portal",
-    "providers",
 ];
 
 #[tokio::main]
@@ -39,19 +48,21 @@ async fn main() {
     for name in names {
         println!("\n## {name}\n");
         match name.as_str() {
-            "sqlite" => transfers::sqlite().await,
-            "postgres" => transfers::postgres().await,
-            "clickhouse" => transfers::clickhouse().await,
-            "parquet" => transfers::parquet().await,
-            "balances" => transfers::balances().await,
+            "matrix" => matrix::every_source_and_sink().await,
+            "floors" => matrix::floors().await,
+            "envio" => peers::envio().await,
+            "shapes" => shapes::run().await,
+            "routes" => serving::routes().await,
+            "standby" => serving::standby().await,
+            "handler" => transfers::handler().await,
+            "soak" => soak::run().await,
             "undo" => undo::run().await,
             "layouts" => index::layouts().await,
             "index" => index::run(&[5_000_000, 50_000_000]).await,
-            "index-small" => index::run(&[5_000_000]).await,
             "stacks" => stacks::run().await,
             "portal" => transfers::portal().await,
             "providers" => transfers::providers().await,
-            _ => panic!("there is no benchmark `{name}`; there are {NAMES:?}"),
+            _ => panic!("there is no benchmark `{name}`; there are {NAMES:?} and `soak`"),
         }
     }
 }

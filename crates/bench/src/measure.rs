@@ -36,8 +36,13 @@ pub fn cpu_time(pid: u32) -> Duration {
 
 /// The most memory that a running process has had resident.
 pub fn peak_bytes(pid: u32) -> Option<u64> {
+    memory_bytes(pid, "VmHWM:")
+}
+
+/// One `field` of a running process's memory, such as `VmRSS:`.
+pub fn memory_bytes(pid: u32, field: &str) -> Option<u64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+    Some(status.split_once(field)?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
 /// Runs `command`, which must succeed.
@@ -94,7 +99,15 @@ impl Comparison {
     }
 
     pub fn print(&self) {
-        println!("| {} events | Seconds | Relative | Events/s | CPU s | Peak MB | RPC calls |", self.events);
+        self.print_as("");
+    }
+
+    /// With `title` after the count of events.
+    pub fn print_as(&self, title: &str) {
+        println!(
+            "| {} events{title} | Seconds | Relative | Events/s | CPU s | Peak MB | RPC calls |",
+            self.events
+        );
         println!("|---|--:|--:|--:|--:|--:|--:|");
         let seconds = |runs: &[Usage]| median(runs.iter().map(|run| run.wall)).as_secs_f64();
         for (job, runs) in &self.jobs {

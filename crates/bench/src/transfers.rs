@@ -4,24 +4,28 @@
 use crate::{
     http::portal_rate,
     measure::{Comparison, RUNS, Usage, built, process},
+    sources::settled,
 };
 use counterfoil::{
     Cursor, Stream, StreamOptions,
     evm::{EventTable, EvmChain, Portal, Rpc, TableDecoder},
 };
 use counterfoil_sim::{Chain, Node, NodeLimits, TOKEN, TRANSFER_SIGNATURE, transfers};
-use counterfoil_testkit::{Anvil, Kind, Project, Row, Store, free_port, tool, transfer_rows};
+use counterfoil_testkit::{Anvil, Kind, Project, Store, transfer_rows};
 use serde_json::json;
 use std::{
-    io::Write,
     process::Command,
     time::{Duration, Instant},
 };
 
 pub const STREAM_ONLY: &str = "--stream-only";
-const PER_BLOCK: u64 = 40;
+pub const PER_BLOCK: u64 = 40;
 /// About as many as USDC's transfers of this many blocks have.
-const ACCOUNTS: u64 = 100_000;
+pub const ACCOUNTS: u64 = 100_000;
+
+pub fn chain(events: u64) -> Chain {
+    settled(events / PER_BLOCK, &transfers(PER_BLOCK..=PER_BLOCK, ACCOUNTS))
+}
 
 pub struct Workload {
     pub node: Node,
@@ -30,9 +34,7 @@ pub struct Workload {
 
 impl Workload {
     pub async fn new(events: u64) -> Self {
-        let mut chain = Chain::new(7);
-        chain.mine(events / PER_BLOCK, &transfers(PER_BLOCK..=PER_BLOCK, ACCOUNTS)).finality_depth = Some(0);
-        let node = Node::start(chain.stored()).await.expect("a node");
+        let node = Node::start(chain(events).stored()).await.expect("a node");
         // The node renders each block's JSON when first asked.
         stream_only(node.url()).await;
         Self { node, events }
@@ -51,12 +53,7 @@ impl Workload {
         command.args(["run", "--once", "--rpc", self.node.url(), "--address", &TOKEN.to_string()]);
         command.args(["--event", TRANSFER_SIGNATURE, "--sink", &store.sink()]);
         let usage = self.time(command).await;
-        match store.kind {
-            Kind::Parquet => {
-                assert_eq!(store.select("transfer", "log_index").await.len() as u64, self.events)
-            }
-            _ => self.expect_count(store, "SELECT count(*) FROM transfer").await,
-        }
+        self.expect_count(store, "SELECT count(*) FROM transfer").await;
         usage
     }
 
@@ -68,16 +65,6 @@ impl Workload {
 
     async fn expect_count(&self, store: &Store, sql: &str) {
         assert_eq!(store.query(sql).await, [[self.events.to_string()]]);
-    }
-
-    /// The rows as a sink stores them, with the key first.
-    pub fn rows(&self) -> Vec<Row> {
-        let mut rows = transfer_rows(&self.node.chain());
-        for row in &mut rows {
-            let time = chrono::DateTime::from_timestamp(row[2].parse().expect("seconds"), 0).expect("a time");
-            row[2] = time.to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-        }
-        rows
     }
 }
 
@@ -96,108 +83,14 @@ pub async fn stream_only(url: &str) {
     while stream.next().await.expect("a page").is_some() {}
 }
 
-const FLOOR_TABLE: &str = "CREATE TABLE floor (block_number bigint, log_index bigint, block_timestamp TIME, transaction_hash text,
-    transaction_index bigint, contract_address text, \"from\" text, \"to\" text, value WIDE, PRIMARY KEY (block_number, log_index))";
-
-/// One prepared statement in one transaction, from memory, with SQLite's defaults.
-pub fn bare_sqlite_insert(rows: &[Row]) -> Usage {
-    let typed: Vec<[i64; 3]> =
-        rows.iter().map(|row| [0, 1, 4].map(|column| row[column].parse().expect("a number"))).collect();
-    let folder = tempfile::tempdir().expect("a folder");
-    let began_at = Instant::now();
-    let insert = || {
-        let mut connection = rusqlite::Connection::open(folder.path().join("floor.db"))?;
-        let tx = connection.transaction()?;
-        tx.execute_batch(&FLOOR_TABLE.replace("TIME", "text").replace("WIDE", "text"))?;
-        let mut statement = tx.prepare("INSERT INTO floor VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
-        for (row, [height, index, transaction]) in rows.iter().zip(&typed) {
-            statement.execute((
-                height,
-                index,
-                &row[2],
-                &row[3],
-                transaction,
-                &row[5],
-                &row[6],
-                &row[7],
-                &row[8],
-            ))?;
-        }
-        drop(statement);
-        tx.commit()
-    };
-    insert().expect("the insert");
-    Usage { wall: began_at.elapsed(), ..Usage::default() }
-}
-
-/// `psql`'s `\copy` from a file.
-pub async fn bare_postgres_copy(store: &mut Store, rows: &[Row]) -> Usage {
-    let mut file = tempfile::NamedTempFile::new().expect("a file");
-    file.write_all(rows.iter().map(|row| row.join("\t") + "\n").collect::<String>().as_bytes())
-        .expect("the rows");
-    store.clear().await;
-    store.query(&FLOOR_TABLE.replace("TIME", "timestamptz").replace("WIDE", "numeric")).await;
-    let mut psql = Command::new(tool("postgres").join("bin/psql"));
-    psql.args([&store.sink(), "-c", &format!("\\copy floor FROM '{}'", file.path().display())]);
-    Usage { wall: process(psql).await.wall, ..Usage::default() }
-}
-
-pub async fn sqlite() {
-    for (events, runs) in [(4_000, RUNS), (400_000, RUNS), (4_000_000, 3)] {
-        let (workload, mut comparison) = (Workload::new(events).await, Comparison::new(events));
-        let rows = workload.rows();
-        for _ in 0..runs {
-            comparison.add("Bare insert", bare_sqlite_insert(&rows));
-            comparison.add("Counterfoil", workload.counterfoil(&mut Store::start(Kind::Sqlite).await).await);
-        }
-        comparison.print();
-    }
-}
-
-pub async fn postgres() {
-    let (workload, mut store) = (Workload::new(400_000).await, Store::start(Kind::Postgres).await);
-    let (rows, envio, mut comparison) = (workload.rows(), tool("envio"), Comparison::new(workload.events));
-    for _ in 0..RUNS {
-        comparison.add("Counterfoil", workload.counterfoil(&mut store).await);
-        comparison.add("Bare `\\copy`", bare_postgres_copy(&mut store, &rows).await);
-
-        store.clear().await;
-        let mut command = Command::new(envio.join("run"));
-        command
-            .env("RPC_URL", workload.node.url())
-            .env("PG_URL", store.sink())
-            .env("PEER_PORT", free_port().to_string());
-        command.env("LAST_BLOCK", workload.node.chain().tip_height().to_string());
-        comparison.add("Envio", workload.time(command).await);
-        workload.expect_count(&store, "SELECT count(*) FROM \"Transfer\"").await;
-    }
-    comparison.print();
-}
-
-async fn beside_fetch_and_decode(kind: Kind) {
-    let (workload, mut store) = (Workload::new(1_000_000).await, Store::start(kind).await);
-    let mut comparison = Comparison::new(workload.events);
-    for _ in 0..3 {
-        comparison
-            .add("Fetch and decode alone (library)", workload.fetch_and_decode(workload.node.url()).await);
-        comparison.add(&format!("Into {kind:?}"), workload.counterfoil(&mut store).await);
-    }
-    comparison.print();
-}
-
-pub async fn clickhouse() {
-    beside_fetch_and_decode(Kind::ClickHouse).await;
-}
-
-pub async fn parquet() {
-    beside_fetch_and_decode(Kind::Parquet).await;
-}
-
 /// The handler of `examples/postgres_balances.rs`.
-pub async fn balances() {
+pub async fn handler() {
     let (workload, mut store) = (Workload::new(400_000).await, Store::start(Kind::Postgres).await);
     let mut comparison = Comparison::new(workload.events);
-    let total: u128 = workload.rows().iter().map(|row| row[8].parse::<u128>().expect("an amount")).sum();
+    let total: u128 = transfer_rows(&workload.node.chain())
+        .iter()
+        .map(|row| row[8].parse::<u128>().expect("an amount"))
+        .sum();
     for _ in 0..RUNS {
         store.clear().await;
         let mut command = Command::new(built("examples/postgres_balances"));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
-const QUEUE_BYTES: usize = 16 << 20;
+const LEAST_QUEUE_BYTES: usize = 16 << 20;
 /// Even empty pages take room, so that they cannot pile up behind a slow sink.
-const LEAST_PAGE_BYTES: usize = QUEUE_BYTES / 64;
+const LEAST_PAGE_BYTES: usize = 256 << 10;
 
 /// A reader running on a task of its own. Dropping it drops whatever was read ahead.
 pub(crate) struct Prefetch<B> {
@@ -18,16 +18,18 @@ pub(crate) struct Prefetch<B> {
 }
 
 impl<B: Batch> Prefetch<B> {
-    pub(crate) fn spawn(mut reader: Box<dyn Reader<Batch = B>>) -> Self {
+    /// Reads about `commit_bytes` ahead, so that the next commit is ready when the sink is.
+    pub(crate) fn spawn(mut reader: Box<dyn Reader<Batch = B>>, commit_bytes: usize) -> Self {
+        let queue_bytes = commit_bytes.clamp(LEAST_QUEUE_BYTES, u32::MAX as usize);
         let (sender, pages) = mpsc::unbounded_channel();
-        let room = Arc::new(Semaphore::new(QUEUE_BYTES));
+        let room = Arc::new(Semaphore::new(queue_bytes));
         let task = tokio::spawn(async move {
             loop {
                 let page = reader.next().await;
                 let failed = page.is_err();
                 // A page larger than the whole queue still gets through, alone.
                 let size = page.as_ref().map_or(0, |page| page.batch.size_bytes());
-                let size = size.clamp(LEAST_PAGE_BYTES, QUEUE_BYTES) as u32;
+                let size = size.clamp(LEAST_PAGE_BYTES, queue_bytes) as u32;
                 let Ok(permit) = room.clone().acquire_many_owned(size).await else { return };
                 if sender.send((page, permit)).is_err() || failed {
                     return;

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 /// load balancer's stale backend looks just like one, for a moment.
 const SHORTER_BRANCH_PATIENCE: Duration = Duration::from_secs(5);
 
-const MOST_PAGES_JOINED: usize = 64;
+const MOST_PAGES_JOINED: usize = 512;
 
 /// What a stream reads, and when it ends.
 #[derive(Clone, Copy, Debug, Default)]
@@ -200,7 +200,9 @@ impl<S: Source + ?Sized> Stream<S> {
             self.check_network().await?;
         }
         let (span, Gather { bytes, linger }) = (self.span(), self.options.gather);
-        let pages = self.pages.get_or_insert_with(|| Prefetch::spawn(self.source.read(span)));
+        let pages = self.pages.get_or_insert_with(|| {
+            Prefetch::spawn(self.source.read(span), if linger.is_zero() { bytes } else { 0 })
+        });
         let mut joined = 0;
         loop {
             let next = match &self.gathered {

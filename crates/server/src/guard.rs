@@ -114,7 +114,7 @@ fn is_own_name(server: &Server, host: &str) -> bool {
 fn is_open(server: &Server, path: &str) -> bool {
     let public = |pipeline: &str| server.tables.get(pipeline).map(|tables| &tables.public);
     match Vec::from_iter(path.split('/').skip(1))[..] {
-        ["health"] | ["health", _] | ["ready"] => true,
+        ["health" | "ready" | "status.css" | "status.js"] | ["health", _] => true,
         ["pipelines", pipeline, "events"] => public(pipeline).is_some_and(|tables| !tables.is_empty()),
         ["pipelines", pipeline, "tables", table] => {
             public(pipeline).is_some_and(|tables| tables.contains(table))

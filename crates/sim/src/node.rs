@@ -88,26 +88,29 @@ pub(crate) struct Shared {
 pub struct Node {
     url: String,
     shared: Arc<Shared>,
-    _server: AbortOnDropHandle<()>,
+    _server: Option<AbortOnDropHandle<()>>,
 }
 
 impl Node {
     /// Serves `chain` on a free port.
     pub async fn start(chain: Chain) -> std::io::Result<Self> {
-        let (portal_quirks, limits, interceptor, calls) = Default::default();
-        let shared = Arc::new(Shared {
-            chain: Mutex::new(Arc::new(chain)),
-            portal_quirks,
-            limits,
-            interceptor,
-            calls,
-        });
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-        let url = format!("http://{}", listener.local_addr()?);
-        let routes = portal::routes().fallback(post(serve)).with_state(shared.clone());
+        let (node, listener) = (Self::offline(chain), tokio::net::TcpListener::bind("127.0.0.1:0").await?);
+        let (url, routes) = (format!("http://{}", listener.local_addr()?), node.routes());
         let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
         let server = tokio::spawn(async move { drop(axum::serve(listener, routes).await) });
-        Ok(Self { url, shared, _server: AbortOnDropHandle::new(server) })
+        Ok(Self { url, _server: Some(AbortOnDropHandle::new(server)), ..node })
+    }
+
+    /// A node with no socket, that answers only through its [`routes`](Self::routes).
+    pub fn offline(chain: Chain) -> Self {
+        let (portal_quirks, limits, interceptor, calls) = Default::default();
+        let shared = Shared { chain: Mutex::new(Arc::new(chain)), portal_quirks, limits, interceptor, calls };
+        Self { url: String::new(), shared: Arc::new(shared), _server: None }
+    }
+
+    /// Its JSON-RPC and its Portal.
+    pub fn routes(&self) -> axum::Router {
+        portal::routes().fallback(post(serve)).with_state(self.shared.clone())
     }
 
     /// Its URL. Any path under it serves as well.

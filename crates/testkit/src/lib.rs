@@ -20,7 +20,7 @@ pub use project::{Finished, Project, Running};
 pub use proxy::{HttpProxy, Passage, TcpProxy, TlsProxy};
 pub use receiver::Receiver;
 pub use s3::S3Server;
-pub use store::{Kind, Row, Store, transfer_rows};
+pub use store::{Kind, Row, Store, TRANSFER_COLUMNS, balances, transfer_rows};
 pub use tools::{Certificates, free_port, judge, repository, tool};
 
 use std::time::{Duration, Instant};

@@ -81,6 +81,13 @@ impl Project {
         Running::start(&mut self.command(&arguments.split(' ').collect::<Vec<_>>()))
     }
 
+    /// Starts a `run` that survives [`Running::limit_files`].
+    pub fn spawn_limitable(&self) -> Running {
+        let mut command = Command::new("sh");
+        command.args(["-c", "trap '' XFSZ; exec \"$0\" run"]).arg(&self.binary);
+        Running::start(command.current_dir(self.folder.path()).envs(self.environment.iter().cloned()))
+    }
+
     /// Runs the binary to its end.
     pub async fn run(&self, arguments: &str) -> Finished {
         self.spawn(arguments).finish().await
@@ -162,6 +169,13 @@ impl Running {
     /// Sends it a signal, such as `STOP`.
     pub fn signal(&self, name: &str) {
         self.process.signal(name);
+    }
+
+    /// Limits the size of its files, which gives the same failed writes as a full disk. `unlimited` lifts that.
+    pub fn limit_files(&self, bytes: &str) {
+        crate::tools::output(
+            Command::new("prlimit").args([format!("--pid={}", self.id()), format!("--fsize={bytes}:")]),
+        );
     }
 
     /// Sends it SIGTERM, and waits for the good end that must follow.

@@ -33,7 +33,7 @@ pub struct Store {
 }
 
 /// The columns of a table of ERC-20 transfers.
-const TRANSFER_COLUMNS: &str = "block_number log_index block_timestamp transaction_hash transaction_index contract_address from to value";
+pub const TRANSFER_COLUMNS: &str = "block_number log_index block_timestamp transaction_hash transaction_index contract_address from to value";
 
 /// What a table of [`TOKEN`]'s transfers should hold for `chain`, as [`Store::transfers`] gives it.
 pub fn transfer_rows(chain: &Chain) -> Vec<Row> {
@@ -59,6 +59,17 @@ pub fn transfer_rows(chain: &Chain) -> Vec<Row> {
         ));
     }
     rows
+}
+
+/// Each account's balance, from rows such as [`transfer_rows`] gives.
+pub fn balances(transfers: &[Row]) -> Vec<Row> {
+    let mut totals = std::collections::BTreeMap::<&String, i128>::new();
+    for row in transfers {
+        let value: i128 = row[8].parse().unwrap();
+        *totals.entry(&row[6]).or_default() -= value;
+        *totals.entry(&row[7]).or_default() += value;
+    }
+    totals.iter().map(|(account, total)| vec![account.to_string(), total.to_string()]).collect()
 }
 
 impl Store {

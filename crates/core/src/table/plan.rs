@@ -5,6 +5,9 @@ use crate::{Checkpoint, Error, Hook, Inquiry, Pipeline, Question, Result, Sink, 
 use async_trait::async_trait;
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
+/// A commit writes each key of a sum once, so in a backfill larger ones are less work.
+const DERIVED_COMMIT_BYTES: usize = 96 << 20;
+
 /// A sink that can give back what it holds.
 #[async_trait]
 pub trait Recall: Sink<Batch = Rows> {
@@ -64,7 +67,11 @@ impl TablePlan {
 
     /// The pipeline that fills `sink`, which must have been made for [`schemas`](Self::schemas).
     pub fn pipeline<K: Recall>(self, name: &str, sink: K) -> Pipeline<Sieve, K> {
-        Pipeline::new(name, self.chain(), sink).inquiry(self)
+        let mut pipeline = Pipeline::new(name, self.chain(), sink);
+        if !self.derived.is_empty() {
+            pipeline.options.gather.bytes = pipeline.options.gather.bytes.max(DERIVED_COMMIT_BYTES);
+        }
+        pipeline.inquiry(self)
     }
 
     fn chain(&self) -> Sieve {

@@ -7,7 +7,7 @@ use crate::{
 use counterfoil::primitives::{Address, B256, U256, keccak256};
 use counterfoil::sol_types::SolValue;
 use counterfoil_sim::{Chain, NodeLimits, Reply, SimLog, TOKEN, TRANSFER_SIGNATURE, transfer};
-use counterfoil_testkit::{Kind, Row, eventually, seeded};
+use counterfoil_testkit::{Kind, Row, balances, eventually, seeded};
 use serde_json::json;
 use std::collections::BTreeMap;
 
@@ -20,17 +20,6 @@ pub fn account(letter: char) -> Address {
 
 pub fn pay(from: char, to: char, value: u64) -> SimLog {
     transfer(TOKEN, account(from), account(to), U256::from(value))
-}
-
-/// The balances that these rows of transfers give.
-pub fn balances(transfers: &[Row]) -> Vec<Row> {
-    let mut totals = BTreeMap::<&String, i128>::new();
-    for row in transfers {
-        let value: i128 = row[8].parse().unwrap();
-        *totals.entry(&row[6]).or_default() -= value;
-        *totals.entry(&row[7]).or_default() += value;
-    }
-    totals.iter().map(|(account, total)| vec![account.to_string(), total.to_string()]).collect()
 }
 
 fn totals(totals: &[(char, &str)]) -> Vec<Row> {

@@ -1,13 +1,12 @@
 //! The configs under `examples/`, as they are, through kills and forks.
 
 use crate::{
-    derived::balances,
     exchange::{blocks_from, converge, converge_volume, text},
     scene::project,
 };
 use counterfoil::primitives::{Address, B256, U256, address, keccak256};
 use counterfoil_sim::{Chain, Content, Node, Rng, SimLog, TOKEN, dex, transfer};
-use counterfoil_testkit::{Kind, Project, Row, Store, repository, seeded};
+use counterfoil_testkit::{Kind, Project, Row, Store, balances, repository, seeded};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub fn example(name: &str, store: &Store, variables: &[(&str, &str)]) -> Project {

@@ -2,9 +2,9 @@
 
 use crate::scene::{Scene, busy, busy_chain, receipt};
 use counterfoil_sim::{Chain, Reply};
-use counterfoil_testkit::{Kind, Running, eventually, get_json};
+use counterfoil_testkit::{Kind, eventually, get_json};
 use serde_json::{Value, json};
-use std::{process::Command, time::Duration};
+use std::time::Duration;
 
 fn reason(health: &Value) -> &str {
     health["reason"].as_str().unwrap()
@@ -123,28 +123,15 @@ async fn g12_a_database_that_is_down_is_waited_for(kind: Kind) {
 }
 on_sinks!(g12_a_database_that_is_down_is_waited_for: Postgres, ClickHouse);
 
-/// Starts a run that survives [`limit_files`].
-pub fn run_with_limits(scene: &Scene) -> Running {
-    let mut command = Command::new("sh");
-    command.args(["-c", "trap '' XFSZ; exec \"$0\" run", env!("CARGO_BIN_EXE_counterfoil")]);
-    Running::start(command.current_dir(scene.project.path("")))
-}
-
-/// A limit on file size gives the same failed writes as a full disk, and can be lifted from outside.
-pub fn limit_files(running: &Running, bytes: &str) {
-    let arguments = [format!("--pid={}", running.id()), format!("--fsize={bytes}:")];
-    assert!(Command::new("prlimit").args(arguments).status().unwrap().success());
-}
-
 #[cfg(target_os = "linux")]
 async fn g12_a_full_disk_is_waited_out(kind: Kind) {
     let scene = Scene::new(kind, busy_chain(20)).await;
-    let running = run_with_limits(&scene);
+    let running = scene.project.spawn_limitable();
     scene.caught_up().await;
-    limit_files(&running, "4096");
+    running.limit_files("4096");
     scene.mine(100);
     scene.project.health("token", json!({"state": "retrying", "scanned_height": 20})).await;
-    limit_files(&running, "unlimited");
+    running.limit_files("unlimited");
     scene.caught_up().await;
 }
 #[cfg(target_os = "linux")]

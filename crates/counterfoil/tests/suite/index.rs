@@ -482,14 +482,14 @@ async fn a_damaged_file_is_named_and_never_served() {
 async fn g12_a_full_disk_loses_nothing() {
     let scene = Scene::new(Kind::Sqlite, busy_chain(100)).await;
     scene.chain_option(SMALL);
-    let running = crate::health::run_with_limits(&scene);
+    let running = scene.project.spawn_limitable();
     for bytes in ["4096", "30000"] {
         scene.caught_up().await;
-        crate::health::limit_files(&running, bytes);
+        running.limit_files(bytes);
         scene.mine(1000);
         scene.project.health("main", json!({"state": "retrying"})).await;
         assert_eq!(get_json(&scene.project.url("/v1/index/logs")).await.unwrap().0, 200);
-        crate::health::limit_files(&running, "unlimited");
+        running.limit_files("unlimited");
     }
     scene.caught_up().await;
 }

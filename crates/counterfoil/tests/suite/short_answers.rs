@@ -45,6 +45,19 @@ async fn report_2_a_backend_that_lags_loses_nothing_and_is_no_fork() {
 }
 
 #[tokio::test]
+async fn report_2_logs_from_a_backend_that_stopped_on_a_lost_branch_are_not_stored() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(300)).await;
+    let (stuck, asks) =
+        (Arc::new(scene.node.chain().orphan(100).mine(20, &busy()).clone()), Mutex::new(0..3));
+    scene.node.set_limits(NodeLimits { clamps_ranges: true, ..NodeLimits::default() });
+    scene.node.intercept(move |method, params| {
+        let (_, last) = range(method, params)?;
+        (last > 220 && asks.lock().unwrap().next().is_some()).then(|| Reply::From(stuck.clone()))
+    });
+    scene.catch_up().await;
+}
+
+#[tokio::test]
 async fn report_3_a_silent_cap_loses_nothing_even_where_it_cuts_inside_a_block() {
     for has_block_receipts in [true, false] {
         let crowded = transfers(300..=300, 50);

@@ -1,13 +1,13 @@
 //! The table API, and its stream of news.
 
 use crate::{
-    derived::{BALANCES, account, balances, pay},
+    derived::{BALANCES, account, pay},
     scene::{Scene, busy_chain, receipt},
 };
 use counterfoil::primitives::{U256, keccak256};
 use counterfoil::sol_types::SolValue;
 use counterfoil_sim::{Chain, SimLog, TOKEN, TRANSFER_SIGNATURE, transfer};
-use counterfoil_testkit::{Kind, Project, get_json, http};
+use counterfoil_testkit::{Kind, Project, balances, get_json, http};
 use serde_json::{Value, json};
 
 /// The `column` of every row that `query` gives, page by page.

@@ -233,11 +233,19 @@ impl Fetcher {
         logs.truncate(end + 1);
         // A backend that lags answers with what it has, so the blocks after its last log are in doubt.
         let within_lag = view.tip.height.saturating_sub(self.node.lag_blocks.load(Relaxed));
-        let unproven =
-            proven_height.map_or(first, |height| height.saturating_add(1)).max(within_lag).max(first)..=end;
+        let unproven = proven_height.unwrap_or(first).max(within_lag).max(first)..=end;
         let heights: BTreeSet<_> =
             unproven.chain(maybe_cut.iter().copied().filter(|cut| *cut == first)).collect();
         let headers = self.node.headers(&Vec::from_iter(heights)).await?;
+        // It may also have stopped on a branch that lost, and then its last log's block is not the chain's.
+        let is_orphan = |block: Block<'_>| {
+            headers
+                .binary_search_by_key(&block.header.height, |header| header.height)
+                .is_ok_and(|place| headers[place].hash != block.header.hash)
+        };
+        if logs.blocks().any(is_orphan) {
+            return Err(Error::Unanchored);
+        }
         Ok((self.mend(logs, &headers, &maybe_cut).await?, end))
     }
 

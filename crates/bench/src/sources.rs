@@ -1,0 +1,100 @@
+//! One chain behind every kind of source, and the command that copies from any of them.
+
+use crate::measure::{Usage, built, process};
+use counterfoil_sim::{Chain, Content, Node, NodeLimits, TOKEN, TRANSFER_SIGNATURE};
+use counterfoil_testkit::{Project, Store};
+use serde_json::Value;
+
+pub const BALANCES: &str = r#"[pipelines.job.sums.balances]
+keys = ["account"]
+terms = [{ table = "events", by = ["to"], add = "value" }, { table = "events", by = ["from"], subtract = "value" }]
+"#;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Rpc,
+    Portal,
+    Index,
+    Upstream,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        ["From JSON-RPC", "From a Portal", "From a local index", "From an upstream index"][self as usize]
+    }
+}
+
+/// A chain whose blocks are all final.
+pub fn settled(blocks: u64, content: &Content) -> Chain {
+    let mut chain = Chain::new(7);
+    chain.mine(blocks, content).finality_depth = Some(0);
+    chain
+}
+
+/// A pipeline into `${SINK}`, with one table.
+pub fn pipeline(name: &str, table: &str, address: impl std::fmt::Display, event: &str) -> String {
+    format!(
+        "[pipelines.{name}]\nchain = \"main\"\nsink = \"${{SINK}}\"\n\
+         [pipelines.{name}.tables.{table}]\naddress = \"{address}\"\nevent = \"{event}\"\n"
+    )
+}
+
+/// The pipeline `job`, with the token's transfers in `events`.
+pub fn transfers_pipeline() -> String {
+    pipeline("job", "events", TOKEN, TRANSFER_SIGNATURE)
+}
+
+pub struct Sources {
+    pub node: Node,
+    /// Its index holds the whole chain.
+    pub indexer: Project,
+}
+
+impl Sources {
+    /// A stored chain's node has rendered its answers by the end of this.
+    pub async fn new(chain: Chain) -> Self {
+        let (node, indexer) = (Node::start(chain).await.expect("a node"), Project::new(built("counterfoil")));
+        node.set_limits(NodeLimits { true_blooms: false, ..NodeLimits::default() });
+        indexer.configure(&format!(
+            "[chains.main]\nkind = \"evm\"\nrpc = \"{}\"\nindex = \"index\"\n",
+            node.url()
+        ));
+        process(indexer.command(&["run", "--once"])).await;
+        node.set_limits(NodeLimits::default());
+        Self { node, indexer }
+    }
+
+    /// A project that runs `pipelines` from `source` into `store`.
+    pub fn project(&self, source: Source, store: &Store, pipelines: &str) -> Project {
+        let (key, value) = match source {
+            Source::Rpc => ("rpc", self.node.url().to_owned()),
+            Source::Portal => ("portal", self.node.portal_url()),
+            Source::Index => ("index", self.indexer.path("index").display().to_string()),
+            Source::Upstream => ("upstream", self.indexer.url("/chains/main")),
+        };
+        let mut project = Project::new(built("counterfoil"));
+        project.configure(&format!("[chains.main]\nkind = \"evm\"\n{key} = \"{value}\"\n{pipelines}"));
+        project.environment = vec![("SINK".into(), store.sink())];
+        project
+    }
+
+    /// Times `pipelines` into a new database of `store`. They must store `events` events.
+    pub async fn copy(&self, source: Source, store: &mut Store, pipelines: &str, events: u64) -> Usage {
+        store.clear().await;
+        let (project, server) = (
+            self.project(source, store, pipelines),
+            (source == Source::Upstream).then(|| self.indexer.spawn("run")),
+        );
+        if server.is_some() {
+            self.indexer.health("main", serde_json::json!({"state": "tailing"})).await;
+        }
+        self.node.take_calls();
+        let usage = process(project.command(&["run", "--once"])).await;
+        let rpc_calls = (source == Source::Rpc).then(|| self.node.take_calls().values().sum());
+        let status = project.succeed("status --json").await.json();
+        let stored =
+            status["pipelines"].as_object().expect("pipelines").values().map(|pipeline| &pipeline["events"]);
+        assert_eq!(stored.filter_map(Value::as_u64).sum::<u64>(), events);
+        Usage { rpc_calls, ..usage }
+    }
+}

@@ -1,0 +1,169 @@
+//! The guarantees, checked against what a reader of the files finds there.
+
+use crate::{
+    config::{Config, LATEST, Layout, MAIN, SUM},
+    truth::{Row, Truth, replay},
+};
+use alloy_primitives::I256;
+use counterfoil_core::{BlockRef, Checkpoint};
+use counterfoil_index::Index;
+use rusqlite::Connection;
+use serde_json::Value;
+use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+
+type Verdict = Result<(), String>;
+
+fn same<T: PartialEq + Debug>(what: &str, held: &[T], right: &[T]) -> Verdict {
+    match (0..held.len().max(right.len())).find(|&place| held.get(place) != right.get(place)) {
+        Some(place) => Err(format!("{what} is {:?}, and should be {:?}", held.get(place), right.get(place))),
+        None => Ok(()),
+    }
+}
+
+fn is_final(truth: &Truth, block: Option<BlockRef>) -> Verdict {
+    match block.filter(|block| block.height > truth.final_height || !truth.is_canonical(*block)) {
+        Some(block) => Err(format!("{block:?} is called final, and is not")),
+        None => Ok(()),
+    }
+}
+
+/// An index holds every record of one branch, and no other.
+pub fn index(index: &Index, truth: &Truth) -> Verdict {
+    let Ok(snapshot) = index.snapshot() else { return Ok(()) };
+    let Some(height) = snapshot.heights.clone().next_back() else { return Ok(()) };
+    let parent_hash = snapshot.hash_at(height).map_err(|error| error.to_string())?;
+    let branch = truth.before(counterfoil_core::Cursor { next_height: height + 1, parent_hash })?;
+    same(
+        "the count of records",
+        &[snapshot.record_count()],
+        &[branch.iter().map(|block| block.records).sum()],
+    )?;
+    is_final(truth, snapshot.head.finalized)
+}
+
+/// A reader of one pipeline's database.
+pub struct Inspector {
+    pub database: Connection,
+    /// Where the final blocks ended at the last look.
+    pub floor_height: u64,
+}
+
+impl Inspector {
+    fn query<T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>>(
+        &self,
+        sql: &str,
+    ) -> Result<Vec<T>, String> {
+        let rows = || {
+            self.database
+                .prepare_cached(sql)?
+                .query_map([], |row| row.try_into())?
+                .collect::<rusqlite::Result<_>>()
+        };
+        rows().map_err(|error| format!("{sql}: {error}"))
+    }
+
+    pub fn checkpoint(&self) -> Result<Checkpoint, String> {
+        let (state,): (String,) =
+            self.query("SELECT state FROM _counterfoil_checkpoints")?.pop().ok_or("no checkpoint")?;
+        Checkpoint::from_json(&state).map_err(|error| error.to_string())
+    }
+
+    fn rows(&self, layout: &Layout, table: usize, name: &str) -> Result<Vec<Row>, String> {
+        let (columns, value) = (layout.columns.join(", "), layout.tables[table].value_column);
+        let row = |(height, index, contract, value): (u32, u32, Arc<str>, Arc<str>)| Row {
+            table,
+            height: height.into(),
+            index: index.into(),
+            contract,
+            value,
+        };
+        Ok(self
+            .query(&format!("SELECT {columns}, {value} FROM {name} ORDER BY 1, 2"))?
+            .into_iter()
+            .map(row)
+            .collect())
+    }
+
+    /// The rows are exactly those of the branch that the checkpoint names, as far as it says. Returns them.
+    pub fn step(&mut self, layout: &Layout, truth: &Truth, may_go_back: bool) -> Result<Vec<Row>, String> {
+        let stored = self.checkpoint()?;
+        let (branch, mut held, mut right) = (truth.before(stored.cursor())?, Vec::new(), Vec::<Row>::new());
+        for (table, name) in layout.tables.iter().map(|table| table.name).enumerate() {
+            if stored.question.coverage.0.contains_key(name) {
+                held.extend(self.rows(layout, table, name)?);
+            }
+        }
+        let unfilled = stored.backfills.iter().map(|backfill| (backfill.next_height, &backfill.held));
+        for (first_height, coverage) in [(0, &stored.question.coverage)].into_iter().chain(unfilled) {
+            right.retain(|row| row.height < first_height);
+            let rows = replay(layout, &Config::covering(layout, coverage), &branch);
+            right.extend(rows.into_iter().filter(|row| row.height >= first_height));
+        }
+        right.sort();
+        same("a row", &held, &right)?;
+        let (tally, last_height) = (stored.trail.tally(), held.iter().map(|row| row.height).max());
+        same(
+            "the receipt",
+            &[(tally.events, tally.last.map(|last| last.height))],
+            &[(held.len() as u64, last_height)],
+        )?;
+        is_final(truth, stored.trail.finalized())?;
+        let floor_height =
+            Some(stored.trail.floor().next_height).filter(|height| *height > stored.question.start_height);
+        let before = std::mem::replace(&mut self.floor_height, floor_height.unwrap_or(0));
+        if self.floor_height < before && !may_go_back {
+            return Err(format!("final blocks were undone, from {before} to {}", self.floor_height));
+        }
+        self.derived(layout, &stored, held.iter().filter(|row| row.table == MAIN)).map(|()| held)
+    }
+
+    /// Sums and latest rows are those of the stored rows.
+    fn derived<'a>(
+        &self,
+        layout: &Layout,
+        stored: &Checkpoint,
+        rows: impl Iterator<Item = &'a Row>,
+    ) -> Verdict {
+        let (mut totals, mut latest) = (BTreeMap::<_, I256>::new(), BTreeMap::new());
+        for row in rows {
+            *totals.entry(row.contract.clone()).or_default() += row.value.parse::<I256>().expect("an amount");
+            latest.insert(&row.contract, row.clone());
+        }
+        if stored.question.selections.contains_key(SUM) {
+            let totals = Vec::from_iter(totals.into_iter().map(|(key, total)| (key, total.to_string())));
+            same(
+                "a total",
+                &self.query(&format!("SELECT {}, total FROM {SUM} ORDER BY 1", layout.columns[2]))?,
+                &totals,
+            )?;
+        }
+        if stored.question.selections.contains_key(LATEST) {
+            let mut latest = Vec::from_iter(latest.into_values());
+            latest.sort();
+            same("a latest row", &self.rows(layout, MAIN, LATEST)?, &latest)?;
+        }
+        Ok(())
+    }
+
+    /// The tables equal a replay of the chain up to `height`, and a receiver of the webhooks knows the same.
+    pub fn end(&mut self, layout: &Layout, truth: &Truth, config: &Config, height: u64) -> Verdict {
+        let rows = self.step(layout, truth, true)?;
+        same("a row", &rows, &replay(layout, config, &truth.canonical[..=height as usize]))?;
+        let Some(hook) = self.checkpoint()?.question.hooks.into_values().next() else { return Ok(()) };
+        let mut known = Vec::new();
+        for (id, body) in self
+            .query::<(String, String)>("SELECT id, body FROM _counterfoil_outbox ORDER BY sequence, place")?
+        {
+            let message: Value = body.parse().expect("JSON");
+            match message["data"]["retracts"].as_str() {
+                Some(retracted) => {
+                    same("a retraction", &[Some(retracted.to_owned())], &[known.pop().map(|(id, _)| id)])?
+                }
+                None => known.push((id, message["data"]["row"][layout.tables[MAIN].value_column].clone())),
+            }
+        }
+        let news = rows.iter().filter(|row| row.table == MAIN && row.height >= hook.first_height);
+        let known = Vec::from_iter(known.into_iter().map(|(_, value)| value));
+        same("an announced row", &known, &Vec::from_iter(news.map(|row| Value::from(&*row.value))))
+    }
+}

@@ -1,0 +1,149 @@
+//! Simulated processes: an index with its server, a pipeline, or both.
+
+use crate::{
+    checks::{self, Inspector},
+    config::{Config, LATEST, SUM},
+    fate::Fate,
+    flaky::{CRASH, Flaky},
+    network::Network,
+    truth::Truth,
+    world::{Way, World},
+};
+use counterfoil_core::{
+    Decode, Decoded, Health, Pipeline, Result, Shutdown, Sink, Source, Start, records::Records,
+};
+use counterfoil_index::{Index, IndexSink, Tuning, feed::Upstream};
+use counterfoil_server::Server;
+use counterfoil_sinks::{Tables, sqlite::Sqlite};
+use parking_lot::Mutex;
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use tokio::task::JoinSet;
+
+pub const PIPELINE: &str = "pipeline";
+
+/// Where something reads: at these hosts' indexes, or with none, at the nearest thing that has the chain.
+pub type Upstreams = &'static [&'static str];
+
+/// What one process does.
+#[derive(Clone, Copy, Debug)]
+pub struct Role {
+    pub host: &'static str,
+    pub index: Option<Upstreams>,
+    pub pipeline: Option<Upstreams>,
+}
+
+/// What all the processes of a story share.
+pub struct Stage {
+    pub fate: Fate,
+    pub network: Network,
+    pub world: Box<dyn World>,
+    pub folder: PathBuf,
+    pub truth: Mutex<Truth>,
+    pub config: Mutex<Config>,
+    pub inspector: Mutex<Inspector>,
+    /// That of the pipeline's newest run.
+    pub health: Mutex<Option<Health>>,
+}
+
+/// Says of an index's source what [`Index::pipeline`] would.
+struct Everything(BTreeMap<String, String>);
+
+impl Decode<Records> for Everything {
+    type Batch = Records;
+
+    fn selections(&self) -> BTreeMap<String, String> {
+        self.0.clone()
+    }
+
+    fn decode(&self, records: Records) -> Records {
+        records
+    }
+}
+
+fn upstream(hosts: Upstreams) -> Option<Upstream> {
+    let urls = Vec::from_iter(hosts.iter().map(|host| format!("http://{host}/chains/main")));
+    Upstream::any_of(&Vec::from_iter(urls.iter().map(|url| (url.as_str(), None)))).ok()
+}
+
+fn spawn<S: Source, K: Sink<Batch = S::Batch>>(
+    tasks: &mut JoinSet<Result<()>>,
+    pipeline: Pipeline<S, K>,
+    shutdown: &Shutdown,
+) {
+    let running = pipeline.run(shutdown.clone());
+    tasks.spawn(async { running.await.map_err(|failure| failure.error) });
+}
+
+impl Stage {
+    /// Small sizes, so that a short chain fills many segments, frames and pages.
+    pub fn index(&self, host: &str) -> Index {
+        let size = |range| self.fate.number(range) as usize;
+        let (segment_bytes, frame_bytes, page_bytes) = (size(2000..20_000), size(200..3000), size(300..9000));
+        let tuning = Tuning { segment_bytes, frame_bytes, page_bytes, scan_frames: size(1..40) as u32 };
+        self.world.index(&self.folder.join(host), tuning)
+    }
+
+    pub fn sink(&self, tables: Tables) -> Sqlite {
+        Sqlite::new(self.folder.join("rows.db"), tables)
+    }
+
+    pub fn inspect(&self) -> Result<(), String> {
+        let may_go_back =
+            ["rewind", "rewind of an index", "drop"].iter().any(|what| self.fate.has_seen(what));
+        self.inspector.lock().step(self.world.layout(), &self.truth.lock(), may_go_back).map(drop)
+    }
+
+    /// Runs a process until it crashes or `shutdown` stops it. Any other end is a violation.
+    pub async fn run(self: Arc<Self>, role: Role, shutdown: Shutdown) {
+        self.fate.note("start", format_args!("of {}", role.host));
+        let ended =
+            self.work(role, shutdown).await.map_err(|error| format!("{} stopped: {error}", role.host));
+        self.fate.judge(ended.or_else(|error| if error.contains(CRASH) { Ok(()) } else { Err(error) }));
+    }
+
+    async fn work(self: &Arc<Self>, role: Role, shutdown: Shutdown) -> Result<()> {
+        let (mut tasks, mut nearest, mut _serving) = (JoinSet::new(), Way::Origin, None);
+        if let Some(hosts) = role.index {
+            let index = self.index(role.host);
+            index.open(None).await?;
+            let way = upstream(hosts).map_or(Way::Origin, |upstream| Way::Upstream(upstream.every_block()));
+            let source = Decoded::new(
+                self.world.filling(way, &index, &mut tasks)?,
+                Everything(index.question(0).selections),
+            );
+            let (stage, checked) = (self.clone(), index.clone());
+            let sink = Flaky {
+                sink: IndexSink::from(index.clone()),
+                fate: self.fate.clone(),
+                name: role.host.into(),
+                database: index.folder().join("manifest.db"),
+                crash_points: ["UPDATE OF state ON checkpoint", "INSERT ON files"].map(String::from).into(),
+                check: Box::new(move || checks::index(&checked, &stage.truth.lock())),
+            };
+            spawn(&mut tasks, Pipeline::new(index.name(), source, sink).start(Start::First), &shutdown);
+            let server = Server { indexes: vec![(index.clone(), None)], ..Server::default() };
+            _serving = role.pipeline.is_none().then(|| self.network.serve(role.host, server.routes()));
+            nearest = Way::Index(index);
+        }
+        if let Some(hosts) = role.pipeline {
+            let (config, layout, stage) = (*self.config.lock(), self.world.layout(), self.clone());
+            let plan = config
+                .plan(layout, self.world.tables(upstream(hosts).map_or(nearest, Way::Upstream), &config));
+            let tables = layout.tables.iter().map(|table| table.name).chain([SUM, LATEST]);
+            let changes =
+                tables.flat_map(|table| ["INSERT", "DELETE"].map(|change| format!("{change} ON {table}")));
+            let sink = Flaky {
+                sink: self.sink(Tables(plan.schemas())),
+                fate: self.fate.clone(),
+                name: PIPELINE.into(),
+                database: self.folder.join("rows.db"),
+                crash_points: changes.chain(["UPDATE ON _counterfoil_checkpoints".into()]).collect(),
+                check: Box::new(move || stage.inspect()),
+            };
+            let pipeline = plan.pipeline(PIPELINE, sink).finalized_only(config.finalized_only);
+            *self.health.lock() = Some(pipeline.health());
+            spawn(&mut tasks, pipeline, &shutdown);
+        }
+        tasks.join_next().await.expect("a role has work").expect("no task panics")
+    }
+}

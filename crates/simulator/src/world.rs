@@ -1,0 +1,40 @@
+//! What the simulation needs of a kind of chain.
+
+use crate::{
+    config::{Config, Layout},
+    truth::{Block, Truth},
+};
+use counterfoil_core::{
+    BlockHash, BlockRef, Result,
+    table::{ChainTables, RecordSource},
+};
+use counterfoil_index::{Index, Tuning, feed::Upstream};
+use std::{path::Path, sync::Arc};
+use tokio::task::JoinSet;
+
+/// Where a process reads.
+pub enum Way {
+    /// The chain's own nodes.
+    Origin,
+    Index(Index),
+    Upstream(Upstream),
+}
+
+pub trait World: Send + Sync {
+    fn layout(&self) -> &Layout;
+
+    fn genesis(&self) -> BlockHash;
+
+    /// Makes `count` new blocks on `base` the chain that its nodes have.
+    fn mine(&self, base: BlockRef, count: u64) -> Vec<Block>;
+
+    /// May let the nodes that lag catch up. None stays on a branch once it has lost for good.
+    fn drift(&self, _truth: &Truth) {}
+
+    fn index(&self, folder: &Path, tuning: Tuning) -> Index;
+
+    /// What fills `index`, which is open. Whatever must run beside it goes into `tasks`.
+    fn filling(&self, way: Way, index: &Index, tasks: &mut JoinSet<Result<()>>) -> Result<RecordSource>;
+
+    fn tables(&self, way: Way, config: &Config) -> Arc<dyn ChainTables>;
+}
