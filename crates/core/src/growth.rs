@@ -79,9 +79,9 @@ impl<B: Batch> Growth<B> {
         };
         let (start, network) = (Cursor::starting_at(owed.start), Some(stored.network.clone()));
         let stream = Stream::resume(self.source.clone(), start.into(), options, self.health.clone(), network);
-        let (sender, lots) = mpsc::channel(1);
+        let ((sender, lots), floor) = (mpsc::channel(1), trail.floor());
         let task = tokio::spawn(async move {
-            if let Err(error) = read_round(stream, end, &sender).await {
+            if let Err(error) = read_round(stream, floor, end, &sender).await {
                 // With no one to hear it, the round was given up.
                 let _ = sender.send(Err(error)).await;
             }
@@ -102,9 +102,11 @@ impl<B: Batch> Growth<B> {
     }
 }
 
-/// Sends final blocks as they come, and the others only once they have led to `end`.
+/// Sends blocks as they come while both the source and the pipeline's `floor` call them final. The others may be of
+/// another branch than the pipeline's, and wait until they have led to `end`.
 async fn read_round<B: Batch>(
     mut stream: Stream<dyn Source<Batch = B>>,
+    floor: Cursor,
     end: Cursor,
     lots: &mpsc::Sender<Result<Lot<B>>>,
 ) -> Result<()> {
@@ -118,7 +120,7 @@ async fn read_round<B: Batch>(
             }
         }
         let Some(Step::Page(page)) = stream.next().await? else { return Err(Error::Unanchored) };
-        let is_final = |cursor: Cursor| cursor.height() <= page.head.finalized_height();
+        let is_final = |cursor: Cursor| cursor.height() <= page.head.finalized_height().min(floor.height());
         is_proven = page.end().is_some_and(|cursor| cursor == end || is_final(cursor));
         batch.append(page.batch);
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
-const LEAST_QUEUE_BYTES: usize = 16 << 20;
 /// Even empty pages take room, so that they cannot pile up behind a slow sink.
 const LEAST_PAGE_BYTES: usize = 256 << 10;
 
@@ -18,9 +17,8 @@ pub(crate) struct Prefetch<B> {
 }
 
 impl<B: Batch> Prefetch<B> {
-    /// Reads about `commit_bytes` ahead, so that the next commit is ready when the sink is.
-    pub(crate) fn spawn(mut reader: Box<dyn Reader<Batch = B>>, commit_bytes: usize) -> Self {
-        let queue_bytes = commit_bytes.clamp(LEAST_QUEUE_BYTES, u32::MAX as usize);
+    pub(crate) fn spawn(mut reader: Box<dyn Reader<Batch = B>>, ahead_bytes: usize) -> Self {
+        let queue_bytes = ahead_bytes.clamp(LEAST_PAGE_BYTES, u32::MAX as usize);
         let (sender, pages) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(queue_bytes));
         let task = tokio::spawn(async move {

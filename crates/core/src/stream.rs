@@ -36,11 +36,13 @@ pub struct Gather {
     pub bytes: usize,
     /// How long to wait for pages that have not arrived yet.
     pub linger: Duration,
+    /// How much to read ahead while the consumer works.
+    pub ahead_bytes: usize,
 }
 
 impl Default for Gather {
     fn default() -> Self {
-        Self { bytes: 8 << 20, linger: Duration::ZERO }
+        Self { bytes: 8 << 20, linger: Duration::ZERO, ahead_bytes: 16 << 20 }
     }
 }
 
@@ -199,10 +201,8 @@ impl<S: Source + ?Sized> Stream<S> {
             // After any interruption, the same URL may lead to another chain.
             self.check_network().await?;
         }
-        let (span, Gather { bytes, linger }) = (self.span(), self.options.gather);
-        let pages = self.pages.get_or_insert_with(|| {
-            Prefetch::spawn(self.source.read(span), if linger.is_zero() { bytes } else { 0 })
-        });
+        let (span, Gather { bytes, linger, ahead_bytes }) = (self.span(), self.options.gather);
+        let pages = self.pages.get_or_insert_with(|| Prefetch::spawn(self.source.read(span), ahead_bytes));
         let mut joined = 0;
         loop {
             let next = match &self.gathered {
@@ -294,6 +294,16 @@ impl<S: Source + ?Sized> Stream<S> {
                     orphan.height
                 )));
             }
+        }
+        // A lagging source may still be on a branch that has since lost. It calls none of that final.
+        if Some(orphan.height) <= self.finalized_height()
+            && self.source.head().await?.finalized_height() < Some(orphan.height)
+        {
+            return Err(Error::Behind(format!(
+                "the source has another block {} than the final one that was read, and does not call its own final. \
+                 Waiting for it to catch up",
+                orphan.height
+            )));
         }
         if !self.trail.retreat_below(orphan.height) {
             let safe_height = ancestor.map(|block| block.height);

@@ -90,7 +90,11 @@ impl Sink for IndexSink {
 
     fn profile(&self) -> SinkProfile {
         // A backfill's commits are large enough to be sealed at once, and never pass through the manifest.
-        let gather = Gather { bytes: self.0.0.tuning.segment_bytes / 8 * 9, linger: Duration::from_secs(2) };
+        let gather = Gather {
+            bytes: self.0.0.tuning.segment_bytes / 8 * 9,
+            linger: Duration::from_secs(2),
+            ..Gather::default()
+        };
         SinkProfile { keeps_quiet_blocks: true, gather, ..SinkProfile::default() }
     }
 }

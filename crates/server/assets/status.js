@@ -82,7 +82,7 @@ function track(report) {
     element.appendChild(make("i", name)).style.width = `${width}%`;
   }
   /** @type {[string, string, ?number][]} */
-  const marks = [["●", "above", report.last_delivered_height], ["▼", "above", report.scanned_height], ["◆", "below", report.finalized_height], ["▲", "below", report.tip_height]];
+  const marks = [["●", "on", report.last_delivered_height], ["▼", "above", report.scanned_height], ["◆", "below", report.finalized_height], ["▲", "below", report.tip_height]];
   for (const [symbol, side, height] of marks) {
     if (height !== null) element.appendChild(make("span", `mark ${side}`, symbol)).style.left = `${percent(height)}%`;
   }

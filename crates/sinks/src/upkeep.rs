@@ -10,14 +10,21 @@ use crate::{
 use counterfoil_core::{
     Checkpoint, Error, Question,
     table::{
-        Chunk, Column, ColumnType, Delta, Deltas, Derived, FEEDS_COLUMN, Key, Latest, RESERVED_PREFIX,
-        Schema, Sum, hash,
+        Chunk, Column, ColumnType, Delta, Derived, FEEDS_COLUMN, Key, Latest, RESERVED_PREFIX, Schema, Sum,
+        hash,
     },
 };
-use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::RangeInclusive,
+    sync::Arc,
+    thread::{Builder, JoinHandle},
+};
 
 /// Stored rows are added up, or taken back, this many at a time.
 const ROWS_FOLDED_AT_ONCE: usize = 200_000;
+/// Fewer rows are not worth a thread.
+const LEAST_ROWS_FOLDED_APART: usize = 5000;
 
 /// An open transaction.
 pub(crate) trait Transact {
@@ -37,7 +44,7 @@ pub(crate) trait Transact {
     /// Inserts `chunks`, which are all of one table.
     async fn insert(&self, chunks: &[Chunk]) -> Result<(), Self::Fault>;
     /// Changes the totals, and removes those that no row feeds any more.
-    async fn add(&self, sum: &Sum, deltas: &[Delta<'_>]) -> Result<(), Self::Fault>;
+    async fn add(&self, sum: &Sum, deltas: &[Delta]) -> Result<(), Self::Fault>;
 }
 
 /// The derived tables as they are stored, given the tables of events.
@@ -77,16 +84,13 @@ pub(crate) async fn write<T: Transact>(
     mut chunks: Vec<Chunk>,
 ) -> Result<(), T::Fault> {
     chunks.sort_by(|a, b| a.schema.name.cmp(&b.schema.name));
+    let mut folding = Folding::start(&checkpoint.question, &chunks);
     for table in Vec::from_iter(chunks.chunk_by(|a, b| a.schema.name == b.schema.name)) {
         tx.insert(table).await?;
     }
     for derived in &checkpoint.question.derived {
         match derived {
-            Derived::Sum(sum) => {
-                let mut deltas = Deltas::default();
-                chunks.iter().for_each(|chunk| deltas.fold(sum, chunk, false));
-                tx.add(sum, &deltas.sorted()).await?;
-            }
+            Derived::Sum(sum) => tx.add(sum, &folding.take(sum, &chunks)).await?,
             Derived::Latest(latest) => {
                 let heights =
                     chunks.iter().filter(|chunk| chunk.schema.name == latest.table).map(Chunk::heights);
@@ -97,6 +101,28 @@ pub(crate) async fn write<T: Transact>(
         }
     }
     outbox::announce(tx, checkpoint, &chunks).await
+}
+
+/// The adding up of a large commit's rows, on other threads, while the database inserts them.
+struct Folding(BTreeMap<String, JoinHandle<Vec<Delta>>>);
+
+impl Folding {
+    fn start(question: &Question, chunks: &[Chunk]) -> Self {
+        let is_large = chunks.iter().map(Chunk::row_count).sum::<usize>() >= LEAST_ROWS_FOLDED_APART;
+        let start = |derived: &Derived| {
+            let Derived::Sum(sum) = derived.clone() else { return None };
+            let chunks = chunks.to_vec();
+            Some((sum.name.clone(), Builder::new().spawn(move || sum.deltas(&chunks, false)).ok()?))
+        };
+        Self(question.derived.iter().filter(|_| is_large).filter_map(start).collect())
+    }
+
+    fn take(&mut self, sum: &Sum, chunks: &[Chunk]) -> Vec<Delta> {
+        self.0
+            .remove(&sum.name)
+            .and_then(|thread| thread.join().ok())
+            .unwrap_or_else(|| sum.deltas(chunks, false))
+    }
 }
 
 /// Deletes the rows past the cursor of `checkpoint`, and undoes all that followed from them.
@@ -184,9 +210,8 @@ async fn fold_stored<T: Transact>(
             let sql = format!(
                 "{select} WHERE ({position}) > ({after}) ORDER BY {position} LIMIT {ROWS_FOLDED_AT_ONCE}"
             );
-            let (chunk, mut deltas) = (tx.read(&schema, &sql).await?, Deltas::default());
-            deltas.fold(sum, &chunk, is_undone);
-            tx.add(sum, &deltas.sorted()).await?;
+            let chunk = tx.read(&schema, &sql).await?;
+            tx.add(sum, &sum.deltas(std::slice::from_ref(&chunk), is_undone)).await?;
             if chunk.row_count() < ROWS_FOLDED_AT_ONCE {
                 break;
             }

@@ -247,31 +247,37 @@ impl fmt::Display for Total {
     }
 }
 
-/// What some rows change in one sum.
-#[derive(Default)]
-pub struct Deltas(HashMap<Box<str>, (Total, i64)>);
-
 /// The change to one key's total.
-pub struct Delta<'a> {
-    key: &'a str,
+pub struct Delta {
+    key: Box<str>,
     /// What the total gains.
     pub amount: Total,
     /// How many more rows feed it.
     pub feeds: i64,
 }
 
-impl<'a> Delta<'a> {
+impl Delta {
     /// The parts of its key, as text.
-    pub fn key(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+    pub fn key(&self) -> impl Iterator<Item = &str> {
         self.key.split_terminator('\0')
     }
 }
 
-impl Deltas {
-    /// Takes in what `rows` give to `sum`, or takes it back if they are being undone.
-    pub fn fold(&mut self, sum: &Sum, rows: &Chunk, is_undone: bool) {
+impl Sum {
+    /// What `chunks` give to the totals, or what takes that back if they are being undone. The changes are in the
+    /// order of their keys' text, which is the order that an index takes them in fastest.
+    pub fn deltas(&self, chunks: &[Chunk], is_undone: bool) -> Vec<Delta> {
+        let mut totals = HashMap::default();
+        chunks.iter().for_each(|rows| self.fold(rows, is_undone, &mut totals));
+        let mut deltas =
+            Vec::from_iter(totals.into_iter().map(|(key, (amount, feeds))| Delta { key, amount, feeds }));
+        deltas.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        deltas
+    }
+
+    fn fold(&self, rows: &Chunk, is_undone: bool, totals: &mut HashMap<Box<str>, (Total, i64)>) {
         let (mut key, mut text) = (String::new(), String::new());
-        for term in sum.terms.iter().filter(|term| term.table == rows.schema.name) {
+        for term in self.terms.iter().filter(|term| term.table == rows.schema.name) {
             let by = Vec::from_iter(term.by.iter().map(|key| (rows.view(&key.column.name), key.period)));
             let amounts = term.amount.column().map(|column| rows.view(&column.name));
             let conditions = Vec::from_iter(
@@ -297,20 +303,12 @@ impl Deltas {
                 let is_negative = is_negative && !matches!(term.amount, Amount::Abs(_));
                 let amount = Total::new(magnitude, is_negative ^ term.is_subtracted ^ is_undone);
                 let feeds = if is_undone { -1 } else { 1 };
-                match self.0.get_mut(key.as_str()) {
+                match totals.get_mut(key.as_str()) {
                     Some(delta) => *delta = (delta.0.plus(amount), delta.1 + feeds),
-                    None => _ = self.0.insert(key.as_str().into(), (amount, feeds)),
+                    None => _ = totals.insert(key.as_str().into(), (amount, feeds)),
                 }
             }
         }
-    }
-
-    /// The changes, in the order of their keys' text, which is the order that an index takes them in fastest.
-    pub fn sorted(&self) -> Vec<Delta<'_>> {
-        let mut deltas =
-            Vec::from_iter(self.0.iter().map(|(key, &(amount, feeds))| Delta { key, amount, feeds }));
-        deltas.sort_unstable_by_key(|delta| delta.key);
-        deltas
     }
 }
 

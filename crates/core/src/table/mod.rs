@@ -16,7 +16,7 @@ mod wide;
 pub use builder::{Cell, ChunkBuilder};
 pub use coverage::{ContractList, Contracts, Coverage, Reach};
 pub use derived::{
-    Addend, Amount, Delta, Deltas, Derived, FEEDS_COLUMN, Key, Latest, Period, Sum, TOTAL_COLUMN, Total,
+    Addend, Amount, Delta, Derived, FEEDS_COLUMN, Key, Latest, Period, Sum, TOTAL_COLUMN, Total,
 };
 pub use fingerprint::{Fingerprint, hash};
 pub use plan::{Recall, TablePlan};

@@ -1,12 +1,15 @@
 //! A pipeline of tables that may grow: by a table, by a contract, or by an earlier start.
 
 use super::{ChainTables, Chunk, Coverage, Derived, Reach, RecordSource, Rows, Schema, Sieve, hash};
-use crate::{Checkpoint, Error, Hook, Inquiry, Pipeline, Question, Result, Sink, Source, Start, TableIndex};
+use crate::{
+    Checkpoint, Error, Gather, Hook, Inquiry, Pipeline, Question, Result, Sink, Source, Start, TableIndex,
+};
 use async_trait::async_trait;
-use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration};
 
 /// A commit writes each key of a sum once, so in a backfill larger ones are less work.
-const DERIVED_COMMIT_BYTES: usize = 96 << 20;
+const DERIVED_GATHER: Gather =
+    Gather { bytes: 96 << 20, linger: Duration::from_millis(100), ahead_bytes: 96 << 20 };
 
 /// A sink that can give back what it holds.
 #[async_trait]
@@ -68,8 +71,9 @@ impl TablePlan {
     /// The pipeline that fills `sink`, which must have been made for [`schemas`](Self::schemas).
     pub fn pipeline<K: Recall>(self, name: &str, sink: K) -> Pipeline<Sieve, K> {
         let mut pipeline = Pipeline::new(name, self.chain(), sink);
-        if !self.derived.is_empty() {
-            pipeline.options.gather.bytes = pipeline.options.gather.bytes.max(DERIVED_COMMIT_BYTES);
+        // A sink that lingers has chosen its own size.
+        if !self.derived.is_empty() && pipeline.options.gather.linger.is_zero() {
+            pipeline.options.gather = DERIVED_GATHER;
         }
         pipeline.inquiry(self)
     }

@@ -128,8 +128,17 @@ impl Shared {
         roll.learn(link, rows, self.tables.emitter_column(), |name| self.tables.key(name));
     }
 
-    /// What to ask the chain for, from `height` up to the roll's next turn.
-    fn wanted(&self, roll: &Roll, height: u64) -> Wanted {
+    /// What to ask the chain for, from `height` up to `end`, which is a turn of the roll's.
+    fn wanted(&self, roll: &Roll, height: u64, end: Option<u64>) -> Wanted {
+        let mut wanted = self.wanted_at(roll, height);
+        let turns = std::iter::successors(roll.turn(height), |turn| roll.turn(*turn));
+        turns
+            .take_while(|turn| end.is_none_or(|end| *turn < end))
+            .for_each(|turn| _ = widen(&mut wanted, self.wanted_at(roll, turn)));
+        wanted
+    }
+
+    fn wanted_at(&self, roll: &Roll, height: u64) -> Wanted {
         let of_table = |place: usize| {
             let most = match self.outlines[place].contracts {
                 Contracts::Children { .. } => self.tables.most_children_named(),
@@ -147,9 +156,16 @@ impl Shared {
         (0..self.outlines.len()).filter_map(of_table).collect()
     }
 
-    /// The rows of `records`, which begin at `height` and were read for `wanted`. `None` if that was too little,
-    /// and it has been widened.
-    fn sift(&self, roll: &mut Roll, records: &Records, height: u64, wanted: &mut Wanted) -> Option<Rows> {
+    /// The rows of `records`, which begin at `height` and were read for `wanted`, up to `turn`. `None` if that was
+    /// too little, and it has been widened.
+    fn sift(
+        &self,
+        roll: &mut Roll,
+        records: &Records,
+        height: u64,
+        turn: Option<u64>,
+        wanted: &mut Wanted,
+    ) -> Option<Rows> {
         let mut has_news = false;
         for link in &self.links {
             let (known, is_parent) = (roll.count(link.child), |table| table == link.parent);
@@ -165,7 +181,7 @@ impl Shared {
                 .and_then(Option::as_ref)
                 .is_some_and(|named| named.len() > self.tables.most_children_named());
         }
-        if has_news && widen(wanted, self.wanted(roll, height)) {
+        if has_news && widen(wanted, self.wanted(roll, height, turn)) {
             // The next reading may meet another branch.
             roll.forget(&self.links, height);
             return None;
@@ -268,7 +284,7 @@ impl Reader for SieveReader {
         let height = span.after.next_height;
         if turn.is_some_and(|turn| turn <= height) {
             let roll = roll.lock();
-            (*wanted, *turn, *leg) = (shared.wanted(&roll, height), roll.turn(height), None);
+            (*wanted, *turn, *leg) = (shared.wanted_at(&roll, height), roll.turn(height), None);
         }
         loop {
             let end_height = span.end_height.into_iter().chain(turn.map(|turn| turn - 1)).min();
@@ -277,7 +293,14 @@ impl Reader for SieveReader {
                 None => leg.insert(shared.open(wanted, Span { end_height, ..*span }).await?),
             };
             let page = reader.next().await?;
-            let Some(batch) = shared.sift(&mut roll.lock(), &page.batch, height, wanted) else {
+            let mut roll = roll.lock();
+            // An index cannot end a page at an unfinalized block whose hash it lacks, so the leg must go past.
+            if let Some(passed) = turn.filter(|turn| page.end().is_none() && *turn <= page.head.tip_height) {
+                (*turn, *leg) = (roll.turn(passed), None);
+                widen(wanted, shared.wanted(&roll, height, *turn));
+                continue;
+            }
+            let Some(batch) = shared.sift(&mut roll, &page.batch, height, *turn, wanted) else {
                 *leg = None;
                 continue;
             };

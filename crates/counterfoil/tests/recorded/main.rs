@@ -1,5 +1,6 @@
 //! Real blocks, from the folder that `COUNTERFOIL_DATA` names.
 
+mod abis;
 mod evm;
 mod stacks;
 mod stacks_wire;

@@ -186,6 +186,9 @@ async fn g5_finality_never_falls() {
     tokio::time::sleep(Duration::from_millis(300)).await;
     assert!(scene.caught_up().await["finalized_height"].as_u64() >= Some(36));
     scene.fork(70, 71);
+    // Until the node calls its new branch final, it may be a backend that lags.
+    scene.project.health("token", json!({"state": "source_behind"})).await;
+    scene.node.change(|chain| chain.finality_depth = Some(64));
     running.finish().await.expect(1, &["had called final"]);
 }
 

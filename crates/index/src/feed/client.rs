@@ -99,6 +99,13 @@ struct Subscription {
     head: Mutex<Option<(Head, Instant)>>,
 }
 
+impl Subscription {
+    /// The upstream that was checked. Only it is asked for pages, blocks and finality, so that all are of one branch.
+    fn place(&self) -> usize {
+        self.checked.lock().map_or_else(|| self.upstream.in_use(), |(place, _)| place)
+    }
+}
+
 #[async_trait]
 impl Source for Feed {
     type Batch = Records;
@@ -114,7 +121,7 @@ impl Source for Feed {
     async fn network(&self) -> Result<Network> {
         let (place, peers) = (self.0.upstream.in_use(), &self.0.upstream.peers);
         let network = peers.ask(place, peers.info(place, None)).await?.network;
-        *self.0.checked.lock() = Some((place, network.rewinds.len()));
+        (*self.0.checked.lock(), *self.0.head.lock()) = (Some((place, network.rewinds.len())), None);
         Network::expect_kind(self.0.kind, network.kind()).map(|()| network)
     }
 
@@ -127,12 +134,17 @@ impl Source for Feed {
             self.0.head.lock().filter(|(_, heard_at)| heard_at.elapsed() < WAIT + Duration::from_millis(500));
         match recent {
             Some((head, _)) => Ok(head),
-            None => Ok(self.0.upstream.info(None).await?.head),
+            None => {
+                let (peers, place) = (&self.0.upstream.peers, self.0.upstream.in_use());
+                let Head { tip_height, finalized } = peers.ask(place, peers.info(place, None)).await?.head;
+                Ok(Head { tip_height, finalized: finalized.filter(|_| place == self.0.place()) })
+            }
         }
     }
 
     async fn standing(&self, block: BlockRef) -> Result<Standing> {
-        let standing = self.0.upstream.info(Some(block)).await?.standing;
+        let (peers, place) = (&self.0.upstream.peers, self.0.place());
+        let standing = peers.ask(place, peers.info(place, Some(block))).await?.standing;
         standing.ok_or_else(|| Error::Unavailable("the upstream did not say where a block stands".into()))
     }
 

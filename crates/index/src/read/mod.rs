@@ -7,10 +7,14 @@ use crate::store::{Snapshot, blocks, frame_range};
 use candidates::Candidates;
 use counterfoil_core::{
     Batch, BlockHash, BlockRef, Error, Page, Plan, Position, Query, Result, Span, Standing, Tally,
+    local::is_simulated,
     records::{Block, Header, Records},
 };
 use parking_lot::Mutex;
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 use walker::Walker;
 
 /// A page names at most this many of its unfinalized blocks that have no match.
@@ -21,6 +25,11 @@ const MANY_TERMS: usize = 256;
 const RECORDS_SCANNED_PER_TERM: u64 = 64;
 /// A read of fewer records than this is too short to be worth a thread.
 const QUICK_RECORDS: u64 = 32_768;
+
+/// A read is thin if it keeps less than one part in this many.
+const THIN_RATIO: usize = 12;
+/// A thin filter's page is read from this many segments at once.
+const THIN_SEGMENTS: usize = 4;
 
 /// How much work one read may do before it answers with what it has covered.
 #[derive(Clone, Copy, Debug)]
@@ -38,11 +47,19 @@ pub struct Prepared {
     /// No final record matches from this position up to this height. It makes a poll of a quiet feed cost
     /// the same at any age of cursor, even where common terms never meet.
     quiet: Mutex<(Position, u64)>,
+    /// Whether the last read decompressed far more than it kept. Then it is the cores that limit the next.
+    is_thin: AtomicBool,
 }
 
 impl Prepared {
     pub(crate) fn new(query: Box<dyn Query>, budget: Budget) -> Self {
-        Self { plan: query.plan(), query, budget, quiet: Mutex::new((Position::start_of(0), 0)) }
+        Self {
+            plan: query.plan(),
+            query,
+            budget,
+            quiet: Mutex::new((Position::start_of(0), 0)),
+            is_thin: false.into(),
+        }
     }
 
     fn takes_everything(&self) -> bool {
@@ -105,7 +122,12 @@ impl Snapshot {
     ) -> Result<Found> {
         self.expect_held(from.height)?;
         let mut found = Found { records: Records::default(), end_height: end_height.min(self.heights.end) };
-        self.collect(prepared, prepared.skip_quiet(from), most_records, &mut found)?;
+        let mut walker = Walker::new(self);
+        self.collect(prepared, &mut walker, prepared.skip_quiet(from), most_records, &mut found)?;
+        prepared.is_thin.store(
+            walker.bytes_read > prepared.budget.bytes.max(found.records.size_bytes() * THIN_RATIO),
+            Relaxed,
+        );
         if !prepared.takes_everything() {
             let after_last =
                 found.records.tally(u64::MAX).last.map(|last| Position { index: last.index + 1, ..last });
@@ -113,6 +135,39 @@ impl Snapshot {
             prepared.learn_quiet(after_last.unwrap_or(from), found.end_height.min(final_end_height));
         }
         Ok(found)
+    }
+
+    /// The matches in whole blocks from the start of `heights`. A thin filter reads a few segments side by side.
+    fn find_blocks(&self, prepared: &Prepared, heights: Range<u64>) -> Result<Found> {
+        let find = |first_height, end_height| {
+            self.find(prepared, Position::start_of(first_height), end_height, usize::MAX)
+        };
+        let first_height = prepared.skip_quiet(Position::start_of(heights.start)).height;
+        let ahead = &self.segments
+            [self.segments.partition_point(|segment| segment.extent.heights.end <= first_height)..];
+        let ends = Vec::from_iter(ahead.iter().take(THIN_SEGMENTS).map(|segment| segment.extent.heights.end));
+        // Which of the threads ends last would be beyond a simulation's seed.
+        if !prepared.is_thin.load(Relaxed)
+            || is_simulated()
+            || ends.len() < 2
+            || ends[ends.len() - 1] > heights.end
+        {
+            return find(heights.start, heights.end);
+        }
+        std::thread::scope(|scope| {
+            let later = Vec::from_iter(
+                ends.windows(2).map(|pair| (pair[0], scope.spawn(move || find(pair[0], pair[1])))),
+            );
+            let mut found = find(heights.start, ends[0])?;
+            // What lies past a read that stopped early, or that failed, is for the next page.
+            for (first_height, thread) in later {
+                if let (true, Ok(Ok(next))) = (found.end_height == first_height, thread.join()) {
+                    found.records.append(next.records);
+                    found.end_height = next.end_height;
+                }
+            }
+            Ok(found)
+        })
     }
 
     /// Fails if `height` is below what the index holds.
@@ -130,12 +185,13 @@ impl Snapshot {
     fn collect(
         &self,
         prepared: &Prepared,
+        walker: &mut Walker<'_>,
         from: Position,
         most_records: usize,
         found: &mut Found,
     ) -> Result<()> {
         let Found { records, end_height } = found;
-        let (mut walker, Budget { bytes, mut frames, leaps }) = (Walker::new(self), prepared.budget);
+        let Budget { bytes, mut frames, leaps } = prepared.budget;
         if from.height >= *end_height || !walker.go_to_heights(from.height..*end_height)? {
             return Ok(());
         }
@@ -195,12 +251,8 @@ impl Snapshot {
             Some(Standing::Unknown) if span.anchor_is_final => {}
             Some(_) => return Err(Error::Unanchored),
         }
-        let Found { mut records, end_height } = self.find(
-            prepared,
-            Position::start_of(first_height),
-            span.limit_exclusive(&self.head),
-            usize::MAX,
-        )?;
+        let Found { mut records, end_height } =
+            self.find_blocks(prepared, first_height..span.limit_exclusive(&self.head))?;
         if end_height <= first_height {
             return Ok(Page::empty(self.head));
         }

@@ -19,11 +19,13 @@ pub(super) struct Walker<'a> {
     part: Option<(usize, Part<'a>)>,
     frame: usize,
     buffer: FrameBuffer,
+    /// How much it has decompressed.
+    pub bytes_read: usize,
 }
 
 impl<'a> Walker<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
-        Self { snapshot, part: None, frame: 0, buffer: FrameBuffer::default() }
+        Self { snapshot, part: None, frame: 0, buffer: FrameBuffer::default(), bytes_read: 0 }
     }
 
     fn extent(&self, part: usize) -> Option<&'a Extent> {
@@ -146,7 +148,9 @@ impl<'a> Walker<'a> {
     /// The frame's blocks.
     pub fn read(&mut self) -> Result<&[u8]> {
         match &mut self.part.as_mut().expect("the walker is at a frame").1 {
-            Part::Sealed(open) => open.read(self.frame, &mut self.buffer),
+            Part::Sealed(open) => {
+                open.read(self.frame, &mut self.buffer).inspect(|bytes| self.bytes_read += bytes.len())
+            }
             Part::Tail(chunk) => Ok(&chunk.bytes[frame_range(&chunk.frames, self.frame)]),
         }
     }

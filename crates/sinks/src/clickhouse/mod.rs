@@ -33,7 +33,7 @@ use server::Server;
 use std::{fs::File, ops::RangeInclusive, sync::Arc, time::Duration};
 
 /// Each insert makes a part on the server, so few and large ones are best.
-const GATHER: Gather = Gather { bytes: 32 << 20, linger: Duration::from_secs(1) };
+const GATHER: Gather = Gather { bytes: 32 << 20, linger: Duration::from_secs(1), ahead_bytes: 16 << 20 };
 
 /// What fills a ClickHouse database: [`Tables`] or a [`Handler`].
 #[async_trait]

@@ -24,7 +24,7 @@ use std::{
 };
 
 /// Each commit makes a file, so a backfill waits for a good many rows.
-const GATHER: Gather = Gather { bytes: 32 << 20, linger: Duration::from_secs(20) };
+const GATHER: Gather = Gather { bytes: 32 << 20, linger: Duration::from_secs(20), ahead_bytes: 16 << 20 };
 
 /// A directory of Parquet files as a sink: `DIR/TABLE/FIRST-LAST.parquet`.
 pub struct Parquet {

@@ -85,7 +85,7 @@ impl<T: Located> Writer for Handler<T> {
 
     /// A handler that sums a batch writes each key once, so in a backfill larger batches are less work.
     fn gather(&self) -> Gather {
-        Gather { bytes: 64 << 20, linger: Duration::from_secs(1) }
+        Gather { bytes: 64 << 20, linger: Duration::from_secs(1), ..Gather::default() }
     }
 
     fn tables(&self) -> Vec<(OwnedTable, Option<Arc<Schema>>)> {

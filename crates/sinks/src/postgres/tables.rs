@@ -72,7 +72,7 @@ impl Transact for Work<'_> {
         copy::insert(self, chunks).await
     }
 
-    async fn add(&self, sum: &Sum, deltas: &[Delta<'_>]) -> Outcome<()> {
+    async fn add(&self, sum: &Sum, deltas: &[Delta]) -> Outcome<()> {
         if deltas.is_empty() {
             return Ok(());
         }
@@ -87,30 +87,21 @@ impl Transact for Work<'_> {
         let each = |show: &dyn Fn(usize, &Column) -> String| {
             String::from_iter(sum.keys.iter().enumerate().map(|(place, key)| show(place, key)))
         };
-        let changes = format!(
-            "WITH d AS (SELECT {}unnest($1)::numeric AS amount, unnest($2) AS feeds)",
-            each(&|place, key| format!(
-                "{} AS k{place}, ",
-                Dialect::Postgres.cast(key.ty, &format!("unnest(${})", place + 3))
-            ))
-        );
-        let (table, same) =
-            (self.name(&sum.name), each(&|place, key| format!("t.{} = d.k{place} AND ", quoted(&key.name))));
-        // Both parts see the table as it was, so the second takes just the keys that the first does not.
+        let changes = each(&|place, key| {
+            format!("{} AS k{place}, ", Dialect::Postgres.cast(key.ty, &format!("unnest(${})", place + 3)))
+        });
+        let same = each(&|place, key| format!("t.{} = d.k{place} AND ", quoted(&key.name)));
         let sql = format!(
-            "{changes}, changed AS (UPDATE {table} t SET {TOTAL_COLUMN} = t.{TOTAL_COLUMN} + d.amount, \
-             {FEEDS_COLUMN} = t.{FEEDS_COLUMN} + d.feeds FROM d WHERE {same}true) \
-             INSERT INTO {table} SELECT * FROM d WHERE NOT EXISTS (SELECT FROM {table} t WHERE {same}true)"
+            "MERGE INTO {} t USING (SELECT {changes}unnest($1)::numeric AS amount, unnest($2) AS feeds) d ON {same}true
+             WHEN MATCHED AND t.{FEEDS_COLUMN} + d.feeds <= 0 THEN DELETE
+             WHEN MATCHED THEN UPDATE SET {TOTAL_COLUMN} = t.{TOTAL_COLUMN} + d.amount, {FEEDS_COLUMN} = t.{FEEDS_COLUMN} + d.feeds
+             WHEN NOT MATCHED THEN INSERT VALUES ({}d.amount, d.feeds)",
+            self.name(&sum.name),
+            each(&|place, _| format!("d.k{place}, ")),
         );
+        // With the default, the join of a backfill's keys would spill to disk.
+        self.run("SET LOCAL work_mem = '64MB'").await?;
         self.tx.query_typed(&sql, &values).await?;
-        if feeds.iter().any(|feeds| *feeds < 0) {
-            self.tx
-                .query_typed(
-                    &format!("{changes} DELETE FROM {table} t USING d WHERE {same}t.{FEEDS_COLUMN} <= 0"),
-                    &values,
-                )
-                .await?;
-        }
         Ok(())
     }
 }

@@ -196,7 +196,7 @@ impl Transact for Connection {
     }
 
     /// SQLite cannot add wide integers, so each total is read, and written back.
-    async fn add(&self, sum: &Sum, deltas: &[Delta<'_>]) -> Outcome<()> {
+    async fn add(&self, sum: &Sum, deltas: &[Delta]) -> Outcome<()> {
         let (table, parts) = (quoted(&sum.name), sum.keys.len());
         let key =
             sum.keys.iter().zip(1..).map(|(key, number)| format!("{} = ?{number} AND ", quoted(&key.name)));
