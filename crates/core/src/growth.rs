@@ -79,7 +79,9 @@ impl<B: Batch> Growth<B> {
         };
         let (start, network) = (Cursor::starting_at(owed.start), Some(stored.network.clone()));
         let stream = Stream::resume(self.source.clone(), start.into(), options, self.health.clone(), network);
-        let ((sender, lots), floor) = (mpsc::channel(1), trail.floor());
+        // A cursor has no hash only where its block is final.
+        let floor = if end.parent_hash.is_none() { end } else { trail.floor() };
+        let (sender, lots) = mpsc::channel(1);
         let task = tokio::spawn(async move {
             if let Err(error) = read_round(stream, floor, end, &sender).await {
                 // With no one to hear it, the round was given up.

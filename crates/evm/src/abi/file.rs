@@ -24,7 +24,9 @@ impl Abi {
                 serde_json::from_str(text).map_err(|error| format!("the ABI is not valid JSON: {error}"))?;
             entries(json)?.iter().flat_map(declarations_of_entry).collect()
         } else {
-            declarations(text)
+            Some(declarations(text)).filter(|found| !found.is_empty()).ok_or(
+                "the file neither begins as JSON nor declares an `event`. If it holds JSON, remove what comes before that",
+            )?
         };
         let event =
             |text: &String| (text.split('(').next().unwrap_or_default().trim().to_owned(), text.parse());
