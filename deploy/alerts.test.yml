@@ -1,6 +1,7 @@
 rule_files: [alerts.yml]
 tests:
   - name: A quiet feed, and a backfill that gains, raise nothing
+    interval: 1m
     input_series:
       - { series: 'counterfoil_ok{name="quiet"}', values: 1x120 }
       - { series: 'counterfoil_ready{name="quiet"}', values: 1x120 }
@@ -12,6 +13,7 @@ tests:
     promql_expr_test:
       - { expr: ALERTS, eval_time: 2h, exp_samples: [] }
   - name: A stuck pipeline and a slow one each raise their own
+    interval: 1m
     input_series:
       - { series: 'counterfoil_ok{name="stuck"}', values: 0x120 }
       - { series: 'counterfoil_ready{name="slow"}', values: 0x120 }

@@ -233,7 +233,8 @@ impl Fetcher {
         logs.truncate(end + 1);
         // A backend that lags answers with what it has, so the blocks after its last log are in doubt.
         let within_lag = view.tip.height.saturating_sub(self.node.lag_blocks.load(Relaxed));
-        let unproven = proven_height.unwrap_or(first).max(within_lag).max(first)..=end;
+        let unproven =
+            proven_height.min(logs.last_height()).unwrap_or(first).max(within_lag).max(first)..=end;
         let heights: BTreeSet<_> =
             unproven.chain(maybe_cut.iter().copied().filter(|cut| *cut == first)).collect();
         let headers = self.node.headers(&Vec::from_iter(heights)).await?;
