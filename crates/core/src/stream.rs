@@ -1,8 +1,8 @@
 //! A source's pages in order, through outages and forks.
 
 use crate::{
-    Batch, BlockRef, Cursor, Divergence, Error, Head, Health, Network, Page, Result, Source, Span, Trail,
-    backoff::Backoff, find_divergence, prefetch::Prefetch,
+    Batch, BlockRef, Cursor, Divergence, Error, Head, Health, Network, Page, Result, Source, Span, Standing,
+    Trail, backoff::Backoff, find_divergence, prefetch::Prefetch,
 };
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
@@ -269,6 +269,19 @@ impl<S: Source + ?Sized> Stream<S> {
         Ok(Step::Fork(self.trail.cursor()))
     }
 
+    /// Fails unless the source has for good replaced `orphan`, which was final. One that lags may be on a branch
+    /// that has since lost, or may have been a moment ago.
+    async fn expect_final_conflict(&mut self, orphan: BlockRef) -> Result<()> {
+        if self.source.head().await?.finalized_height() < Some(orphan.height) {
+            return Err(Error::Behind(format!(
+                "the source has another block {} than the final one that was read, and does not call its own final. \
+                 Waiting for it to catch up",
+                orphan.height
+            )));
+        }
+        (self.source.standing(orphan).await? == Standing::Orphaned).then_some(()).ok_or(Error::Unanchored)
+    }
+
     /// Decides what a failed anchor means: a fork to follow, or a reason to wait.
     async fn resolve_fork(&mut self) -> Result<Step<S::Batch>> {
         self.check_network().await?;
@@ -295,15 +308,8 @@ impl<S: Source + ?Sized> Stream<S> {
                 )));
             }
         }
-        // A lagging source may still be on a branch that has since lost. It calls none of that final.
-        if Some(orphan.height) <= self.finalized_height()
-            && self.source.head().await?.finalized_height() < Some(orphan.height)
-        {
-            return Err(Error::Behind(format!(
-                "the source has another block {} than the final one that was read, and does not call its own final. \
-                 Waiting for it to catch up",
-                orphan.height
-            )));
+        if Some(orphan.height) <= self.finalized_height() {
+            self.expect_final_conflict(orphan).await?;
         }
         if !self.trail.retreat_below(orphan.height) {
             let safe_height = ancestor.map(|block| block.height);

@@ -43,7 +43,7 @@ fn every_guarantee_holds_through_every_kind_of_trouble() {
 /// read that stalled short of a table's start, or of a rewound cursor.
 #[test]
 fn seeds_that_found_faults_pass() {
-    [1043, 1874, 2633, 3466, 1593, 50_548].into_iter().for_each(|seed| _ = simulate(seed, 1));
+    [1043, 1874, 2633, 3466, 10_997, 1593, 50_548].into_iter().for_each(|seed| _ = simulate(seed, 1));
 }
 
 #[test]
