@@ -80,6 +80,13 @@ impl Trail {
         blocks
     }
 
+    /// The newest place that it knows at or below `height`, with everything that was delivered before it.
+    pub fn place_at(&self, height: u64) -> (Cursor, Tally) {
+        let mark =
+            self.marks.iter().rfind(|mark| mark.cursor.height() <= Some(height)).unwrap_or(&self.start);
+        (mark.cursor, mark.tally)
+    }
+
     /// Moves past `page`, which must follow the cursor.
     pub fn advance<B: Batch>(&mut self, page: &Page<B>) {
         let before = self.tally();
@@ -98,7 +105,15 @@ impl Trail {
             cursor if finalized.height < cursor.next_height => Some(finalized),
             cursor => cursor.anchor().or(page.blocks.last().copied()),
         });
-        if linked.map(|block| block.height) > self.finalized.map(|block| block.height) {
+        let is_ours = |block: BlockRef| {
+            self.marks
+                .iter()
+                .filter_map(|mark| mark.cursor.anchor())
+                .all(|ours| ours.height != block.height || ours == block)
+        };
+        if linked.map(|block| block.height) > self.finalized.map(|block| block.height)
+            && linked.is_some_and(is_ours)
+        {
             self.finalized = linked;
         }
         self.thin();

@@ -4,7 +4,7 @@ use crate::{
     config::{Config, Layout, Table},
     fate::{Fate, Trouble},
     network::Network,
-    truth::{Block, Row, Truth},
+    truth::{Block, Row},
     world::{Way, World},
 };
 use alloy_primitives::{Address, I256, keccak256};
@@ -170,13 +170,8 @@ impl World for Evm {
         (base.height + 1..).map_while(|height| chain.block(height)).map(block).collect()
     }
 
-    fn drift(&self, truth: &Truth) {
-        let stale = self.stale.chain();
-        let height = stale.tip_height().min(truth.final_height);
-        let has_lost = stale
-            .hash(height)
-            .is_some_and(|hash| !truth.is_canonical(BlockRef { height, hash: BlockHash(hash.0) }));
-        if has_lost || !self.fate.may_strike(Trouble::StaleAnswer) || self.fate.one_in(5) {
+    fn drift(&self) {
+        if !self.fate.may_strike(Trouble::StaleAnswer) || self.fate.one_in(5) {
             self.stale.set_chain(self.fresh.chain());
         }
     }

@@ -128,7 +128,7 @@ impl Story {
         );
         fate.note(if is_fork { "fork" } else { "mining" }, format_args!("of {count} on {parent:?}"));
         truth.extend(base, world.mine(parent, count), self.finality_depth);
-        world.drift(&truth);
+        world.drift();
     }
 
     fn start_processes(&mut self) {

@@ -2,7 +2,7 @@
 
 use crate::{
     config::{Config, Layout},
-    truth::{Block, Truth},
+    truth::Block,
 };
 use counterfoil_core::{
     BlockHash, BlockRef, Result,
@@ -28,8 +28,8 @@ pub trait World: Send + Sync {
     /// Makes `count` new blocks on `base` the chain that its nodes have.
     fn mine(&self, base: BlockRef, count: u64) -> Vec<Block>;
 
-    /// May let the nodes that lag catch up. None stays on a branch once it has lost for good.
-    fn drift(&self, _truth: &Truth) {}
+    /// May let the nodes that lag, or are stuck on a branch that has lost, catch up.
+    fn drift(&self) {}
 
     fn index(&self, folder: &Path, tuning: Tuning) -> Index;
 

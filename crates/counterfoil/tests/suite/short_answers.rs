@@ -4,7 +4,8 @@ use crate::{
     providers::range,
     scene::{Scene, busy, busy_chain},
 };
-use counterfoil_sim::{Chain, NodeLimits, Reply, transfers};
+use counterfoil::primitives::{Address, U256};
+use counterfoil_sim::{Chain, NodeLimits, Reply, TOKEN, transfer, transfers};
 use counterfoil_testkit::{Kind, seeded};
 use serde_json::{Value, json};
 use std::sync::{
@@ -55,6 +56,52 @@ async fn report_2_logs_from_a_backend_that_stopped_on_a_lost_branch_are_not_stor
         (last > 220 && asks.lock().unwrap().next().is_some()).then(|| Reply::From(stuck.clone()))
     });
     scene.catch_up().await;
+}
+
+#[tokio::test]
+async fn report_2_a_backend_that_lags_loses_nothing_where_a_table_takes_several_calls() {
+    let tokens = [TOKEN, Address::with_last_byte(1)];
+    let both = Vec::from(tokens.map(|token| transfer(token, TOKEN, TOKEN, U256::from(7))));
+    let scene =
+        Scene::new(Kind::Sqlite, Chain::new(1).mine_empty(9).mine_logs(both).mine_empty(99).clone()).await;
+    let slow = Arc::new(scene.node.chain().orphan(100).clone());
+    scene.project.edit(&format!("\"{TOKEN}\""), &json!(tokens).to_string());
+    scene.node.set_limits(NodeLimits { clamps_ranges: true, ..NodeLimits::default() });
+    scene.node.intercept(move |method, params| match params[0]["address"].as_array()?.len() {
+        1 => range(method, params)
+            .filter(|_| params[0]["address"][0] == json!(TOKEN))
+            .map(|_| Reply::From(slow.clone())),
+        _ => Some(Reply::Error(-32602, "too many addresses".into())),
+    });
+    assert!(scene.project.succeed("run --once").await.stderr.contains("with 2 events"));
+}
+
+#[tokio::test]
+async fn g5_a_backend_that_is_stuck_on_a_lost_branch_is_not_believed_even_of_final_blocks() {
+    // The first page ends at block 99, within the branch that lost.
+    let scene = Scene::new(Kind::Sqlite, busy_chain(400)).await;
+    let (stuck, asks) =
+        (Arc::new(scene.node.chain().orphan(305).mine(10, &busy()).clone()), Mutex::new(0..60));
+    scene.node.intercept(move |method, params| {
+        let header = || u64::from_str_radix(params[0].as_str()?.strip_prefix("0x")?, 16).ok();
+        let last = range(method, params).map(|(_, last)| last).or_else(header)?;
+        (last <= stuck.tip_height() && asks.lock().unwrap().next().is_some())
+            .then(|| Reply::From(stuck.clone()))
+    });
+    scene.catch_up().await;
+}
+
+#[tokio::test]
+async fn g5_a_tip_on_a_lost_branch_does_not_become_final_by_another_backends_word() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(100)).await;
+    scene.catch_up().await;
+    let stuck = Arc::new(scene.node.chain().mine(3, &busy()).clone());
+    scene.node.change(|chain| _ = chain.orphan(10).mine(70, &busy()));
+    scene.node.intercept(move |_, params| (params[0] != "finalized").then(|| Reply::From(stuck.clone())));
+    let running = scene.project.spawn("run");
+    running.logs("does not descend from its finalized block").await;
+    scene.node.intercept(|_, _| None);
+    scene.caught_up().await;
 }
 
 #[tokio::test]

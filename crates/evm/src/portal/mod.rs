@@ -94,7 +94,7 @@ impl Source for PortalSource {
     }
 
     async fn standing(&self, block: BlockRef) -> Result<Standing> {
-        self.server.standing(block).await
+        self.server.standing(self.server.head().await?, block).await
     }
 
     fn read(&self, span: Span) -> Box<dyn Reader<Batch = Records>> {

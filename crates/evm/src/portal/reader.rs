@@ -42,24 +42,6 @@ pub(super) struct PortalReader {
     has_read: bool,
 }
 
-/// Sends on the blocks of `ask`, asking again for as long as answers end early.
-async fn read_range(source: PortalSource, mut ask: Ask, runs: &mpsc::Sender<Result<Run>>) -> Result<()> {
-    let server = source.server;
-    while !ask.heights().is_empty() {
-        let gap = || {
-            server
-                .remote
-                .unavailable(format!("has nothing at block {}, which it calls final", ask.after.next_height))
-        };
-        let mut lines = server.open(ask.clone()).await?.lines.ok_or_else(gap)?;
-        while let Some(run) = lines.next(&server).await? {
-            ask.after = run.end;
-            let _abandoned_or_not = runs.send(Ok(run)).await;
-        }
-    }
-    Ok(())
-}
-
 impl PortalReader {
     pub fn new(source: PortalSource, span: Span) -> Self {
         Self {
@@ -94,11 +76,12 @@ impl PortalReader {
                 return;
             }
             let last_height = (after.next_height + self.range_blocks).min(limit_exclusive) - 1;
-            let (source, ask, (sender, runs)) =
-                (self.source.clone(), self.ask(after, last_height, true), mpsc::channel(RUNS_AHEAD));
+            let (server, mut ask, (sender, runs)) =
+                (self.source.server.clone(), self.ask(after, last_height, true), mpsc::channel(RUNS_AHEAD));
             let _task = AbortOnDropHandle::new(tokio::spawn(async move {
-                if let Err(error) = read_range(source, ask, &sender).await {
-                    let _abandoned_or_not = sender.send(Err(error)).await;
+                // With no one to hear of them, the range was abandoned.
+                if let Err(error) = server.read_through(&mut ask, |run| sender.send(Ok(run))).await {
+                    drop(sender.send(Err(error)).await);
                 }
             }));
             self.in_flight.push_back((
@@ -131,10 +114,10 @@ impl PortalReader {
         run.into_page(head).map(Some)
     }
 
-    /// Fails unless the cursor's block is on the Portal's chain.
-    async fn confirm_anchor(&mut self) -> Result<()> {
+    /// Fails unless the cursor's block is on the branch of `head`.
+    async fn confirm_anchor(&mut self, head: Head) -> Result<()> {
         let Some(anchor) = self.span.after.anchor() else { return Ok(()) };
-        match self.source.server.standing(anchor).await? {
+        match self.source.server.standing(head, anchor).await? {
             Standing::Canonical => Ok(()),
             Standing::Unknown if self.span.anchor_is_final => {
                 // A server refuses a hash that it cannot judge.
@@ -156,7 +139,7 @@ impl PortalReader {
             return if self.has_read && self.span.anchor_is_final {
                 Ok(())
             } else {
-                self.confirm_anchor().await
+                self.confirm_anchor(head).await
             }
             .map(|()| Page::empty(head));
         }
@@ -168,13 +151,24 @@ impl PortalReader {
         }
         match (lines, told) {
             (Some(mut lines), _) => {
-                lines.next(server).await?.expect("a first run or an error").into_page(told.unwrap_or(head))
+                let page = lines
+                    .next(server)
+                    .await?
+                    .expect("a first run or an error")
+                    .into_page(told.unwrap_or(head))?;
+                // A head that did not come with the blocks may be another backend's.
+                match page.blocks.last().filter(|_| told.is_none()) {
+                    Some(last) if server.standing(page.head, *last).await? != Standing::Canonical => {
+                        Err(Error::Unanchored)
+                    }
+                    _ => Ok(page),
+                }
             }
             // At its very tip, a server has checked the anchor. Elsewhere a 204 proves nothing.
             (None, Some(told)) if Some(told.tip_height) == after.height() => Ok(Page::empty(told)),
             (None, _) => {
                 let head = server.head().await?;
-                self.confirm_anchor().await.map(|()| Page::empty(head))
+                self.confirm_anchor(head).await.map(|()| Page::empty(head))
             }
         }
     }
@@ -197,7 +191,7 @@ impl Reader for PortalReader {
         if !(self.has_read && self.span.anchor_is_final)
             && head.finalized_height() >= self.span.after.height()
         {
-            self.confirm_anchor().await?;
+            self.confirm_anchor(head).await?;
         }
         if self.span.finalized_only
             || !self.in_flight.is_empty()

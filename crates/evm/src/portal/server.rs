@@ -1,6 +1,9 @@
 //! A Portal's routes and statuses.
 
-use super::{PortalOptions, answer::Lines};
+use super::{
+    PortalOptions,
+    answer::{Lines, Run},
+};
 use crate::{KIND, LogFilter};
 use counterfoil_core::{BlockHash, BlockRef, Cursor, Error, Head, Network, Result, Standing};
 use counterfoil_net::{Method, Pace, Remote, RequestBuilder, Response, Trouble, read};
@@ -177,7 +180,6 @@ impl Server {
         });
         Ok(Network {
             id: about["evm"]["chain_id"].as_u64().map_or(KIND.into(), |id| format!("{KIND}:{id}")),
-            genesis: None,
             ..Network::default()
         })
     }
@@ -219,23 +221,38 @@ impl Server {
         })
     }
 
-    pub async fn standing(&self, block: BlockRef) -> Result<Standing> {
-        let head = self.head().await?;
-        if block.height > head.tip_height || head.finalized == Some(block) {
-            return Ok(Standing::of(block, (head.finalized == Some(block)).then_some(block.hash)));
+    /// Where `block` stands on the branch of the finalized block of `head`. A backend that is stuck on another
+    /// cannot say: it has not called a final block final, and refuses a request that is anchored on one.
+    pub async fn standing(&self, head: Head, block: BlockRef) -> Result<Standing> {
+        let (after, finalized_only) = match head.finalized {
+            _ if block.height > head.tip_height => return Ok(Standing::AboveTip),
+            Some(finalized) if finalized.height == block.height => {
+                return Ok(Standing::of(block, Some(finalized.hash)));
+            }
+            Some(finalized) if finalized.height < block.height => (Cursor::after(finalized), false),
+            finalized => (Cursor::starting_at(block.height), finalized.is_some()),
+        };
+        let every_block = after.next_height == block.height;
+        let mut ask = Ask { after, last_height: block.height, finalized_only, every_block, filter: None };
+        self.read_through(&mut ask, |_| async {}).await?;
+        Ok(ask.after.parent_hash.map_or(Standing::Unknown, |hash| Standing::of(block, Some(hash))))
+    }
+
+    /// Gives `take` the blocks of `ask`, which the server should have, asking again for as long as answers end early.
+    pub async fn read_through<F: Future>(&self, ask: &mut Ask, take: impl Fn(Run) -> F) -> Result<()> {
+        while !ask.heights().is_empty() {
+            let gap = || {
+                self.remote.unavailable(format!(
+                    "has nothing at block {}, which is below its head",
+                    ask.after.next_height
+                ))
+            };
+            let mut lines = self.open(ask.clone()).await?.lines.ok_or_else(gap)?;
+            while let Some(run) = lines.next(self).await? {
+                ask.after = run.end;
+                take(run).await;
+            }
         }
-        let ask = Ask {
-            after: Cursor::starting_at(block.height),
-            last_height: block.height,
-            finalized_only: false,
-            every_block: true,
-            filter: None,
-        };
-        let gap = || {
-            self.remote.unavailable(format!("has nothing at block {}, which is below its head", block.height))
-        };
-        let mut lines = self.open(ask).await?.lines.ok_or_else(gap)?;
-        let held = lines.next(self).await?.and_then(|run| Some(run.records.blocks().next()?.header.hash));
-        Ok(held.map_or(Standing::Unknown, |hash| Standing::of(block, Some(hash))))
+        Ok(())
     }
 }

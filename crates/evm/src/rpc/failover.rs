@@ -22,6 +22,8 @@ pub(super) struct Endpoints {
 
 struct State {
     in_use: usize,
+    /// Whether that endpoint has been seen to be the right chain since it was turned to.
+    is_checked: bool,
     /// The chain, as the first endpoint to answer told it.
     network: Option<Network>,
     /// The tip of the endpoint in use, and since when.
@@ -32,10 +34,14 @@ struct State {
 impl Endpoints {
     pub fn new(nodes: Vec<Arc<Node>>) -> Self {
         let now = Instant::now();
-        Self {
-            nodes,
-            state: Mutex::new(State { in_use: 0, network: None, tip: (0, now), looked_around_at: now }),
-        }
+        let state = State {
+            in_use: 0,
+            is_checked: nodes.len() == 1,
+            network: None,
+            tip: (0, now),
+            looked_around_at: now,
+        };
+        Self { nodes, state: Mutex::new(state) }
     }
 
     fn in_use(&self) -> usize {
@@ -52,7 +58,7 @@ impl Endpoints {
         let mut state = self.state.lock();
         if state.in_use == from && to != from {
             tracing::warn!("{}: {reason}", self.nodes[to].client.describe("is used from now on"));
-            (state.in_use, state.looked_around_at) = (to, Instant::now());
+            (state.in_use, state.is_checked, state.looked_around_at) = (to, false, Instant::now());
         }
     }
 
@@ -79,15 +85,14 @@ impl Endpoints {
     /// The chain of the endpoint at `place`, which must be that of the others.
     async fn network_at(&self, place: usize) -> Result<Network> {
         let found = self.nodes[place].network().await?;
-        let known = self.state.lock().network.get_or_insert_with(|| found.clone()).clone();
-        match known.expect(&found) {
-            Err(_) if self.nodes.len() > 1 => Err(Error::Unavailable(
-                self.nodes[place]
-                    .client
-                    .describe("is another chain than the other endpoints. Remove its URL"),
-            )),
-            _ => Ok(found),
+        let mut state = self.state.lock();
+        if state.network.get_or_insert_with(|| found.clone()).expect(&found).is_err() && self.nodes.len() > 1
+        {
+            let cause = "is another chain than the other endpoints. Remove its URL";
+            return Err(Error::Unavailable(self.nodes[place].client.describe(cause)));
         }
+        state.is_checked |= place == state.in_use;
+        Ok(found)
     }
 
     /// Now and then, and beside the work, turns to a preferred endpoint that has recovered, or away from one
@@ -143,8 +148,8 @@ impl RpcSource {
 
     /// The endpoint in use. With several, another pipeline may have turned to one that is not yet checked.
     async fn checked(&self) -> Result<usize> {
-        let place = self.endpoints.in_use();
-        if self.fetchers.len() > 1 {
+        let State { in_use: place, is_checked, .. } = *self.endpoints.state.lock();
+        if !is_checked {
             self.endpoints.judge(place, self.endpoints.network_at(place).await)?;
         }
         Ok(place)
@@ -174,7 +179,9 @@ impl Source for RpcSource {
 
     async fn standing(&self, block: BlockRef) -> Result<Standing> {
         let (place, endpoints) = (self.checked().await?, &self.endpoints);
-        let standing = endpoints.judge(place, endpoints.nodes[place].standing(block).await)?;
+        let node = &endpoints.nodes[place];
+        let standing =
+            endpoints.judge(place, async { node.standing(&node.view().await?, block).await }.await)?;
         if standing == Standing::AboveTip {
             endpoints.look_around(place, block.height - 1, true);
         }

@@ -1,23 +1,24 @@
 //! One page of logs, all from one branch.
 
 use super::{
-    client::{Answer, DIVISIBLE_ANSWER_BYTES, SINGLE_BLOCK_ANSWER_BYTES},
+    client::{DIVISIBLE_ANSWER_BYTES, SINGLE_BLOCK_ANSWER_BYTES},
     fault::{Fault, Kind},
     limits::Window,
     node::{Node, View, hex, is_null_round},
-    receipts::BloomTest,
+    query::{BloomTest, LogQuery},
+    receipts::Answered,
     wire::{Unusable, WireLog, to_records},
 };
 use crate::{LogFilter, Selector};
-use alloy_primitives::B256;
 use counterfoil_core::{
     Batch, BlockHash, Error, Page, Query, Result,
     records::{Block, Header, Records},
 };
 use parking_lot::Mutex;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use std::{
     collections::BTreeSet,
+    ops::RangeInclusive,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
@@ -28,7 +29,7 @@ const PAGE_BYTES: usize = 4 << 20;
 const CALLS_PER_PAGE: u64 = 16;
 const MOST_LINKED_BLOCKS_PER_PAGE: usize = 64;
 /// Pipelines this near the tip share their calls.
-pub(super) const MOST_SHARED_BLOCKS: usize = 16;
+pub(super) const MOST_SHARED_BLOCKS: u64 = 16;
 
 /// A page, and the hash that the block before it must have.
 pub(super) struct Fetched {
@@ -38,17 +39,8 @@ pub(super) struct Fetched {
     pub window: Window,
 }
 
-/// What some calls of `eth_getLogs` gave.
-struct Answered {
-    logs: Records,
-    /// The height of the last log of each call that a cap may have cut.
-    maybe_cut: Vec<u64>,
-    /// Every call had a log at this height or later, so its backend had got this far.
-    proven_height: Option<u64>,
-}
-
-/// Filters for `eth_getLogs`, without their blocks.
-type Queries = Arc<[Map<String, Value>]>;
+/// The blocks of one call of `eth_getLogs`: as it names them, and their heights.
+type Scope = (Value, RangeInclusive<u64>);
 
 pub(super) struct Fetcher {
     pub node: Arc<Node>,
@@ -58,7 +50,7 @@ pub(super) struct Fetcher {
     /// How many contracts it names.
     pub addresses: usize,
     /// The queries that cover `filter`, with the limit on addresses that they were made for.
-    pub queries: Mutex<Option<(usize, Queries)>>,
+    pub queries: Mutex<(usize, Vec<Arc<LogQuery>>)>,
     /// Whether every block is to be proven.
     pub is_deep: bool,
     /// Where the last reader left off, so that the next need not learn it again.
@@ -92,13 +84,13 @@ impl Fetcher {
     }
 
     /// Made afresh only when the endpoint's limit on addresses has changed.
-    fn queries(&self) -> Queries {
+    fn queries(&self) -> Vec<Arc<LogQuery>> {
         let addresses_per_call = self.node.limits.lock().addresses;
         let mut kept = self.queries.lock();
-        kept.take_if(|(made_for, _)| *made_for != addresses_per_call);
-        kept.get_or_insert_with(|| (addresses_per_call, queries(&self.filter, addresses_per_call).into()))
-            .1
-            .clone()
+        if kept.0 != addresses_per_call {
+            *kept = (addresses_per_call, LogQuery::covering(&self.filter, addresses_per_call));
+        }
+        kept.1.clone()
     }
 
     /// How many blocks the next page of history should cover.
@@ -112,21 +104,23 @@ impl Fetcher {
         let mut window = *self.window.lock();
         // If the last block is the same before and after, no fork came between the calls.
         let unfinalized = view.head().finalized_height() < Some(last);
-        let before = if unfinalized { self.node.headers(&[last]).await?.pop() } else { None };
+        let before = if unfinalized { self.node.headers_in(&view, &[last]).await?.pop() } else { None };
         // Final headers cannot change, so they need not wait for the logs.
         let ends = if unfinalized { Vec::new() } else { Vec::from_iter(BTreeSet::from([first, last])) };
-        let ((mut records, end), early) =
-            tokio::try_join!(self.logs_towards(first, last, view, &mut window), self.node.headers(&ends))?;
+        let ((mut records, end), early) = tokio::try_join!(
+            self.logs_towards(first, last, view, &mut window),
+            self.node.headers_in(&view, &ends)
+        )?;
         self.node
             .held_from
             .fetch_min(records.blocks().next().map_or(u64::MAX, |block| block.header.height), Relaxed);
-        self.expect_history(first, end).await?;
+        self.expect_history(first, end, &view).await?;
         let untimed =
             records.blocks().filter(|block| block.header.timestamp == 0).map(|block| block.header.height);
         let heights: BTreeSet<_> =
             untimed.chain([first, end]).chain(before.map(|header| header.height)).collect();
         let late = Vec::from_iter(heights.into_iter().filter(|height| !ends.contains(height)));
-        let mut headers = [early, self.node.headers(&late).await?].concat();
+        let mut headers = [early, self.node.headers_in(&view, &late).await?].concat();
         headers.sort_by_key(|header| header.height);
         if before.is_some_and(|before| headers.last() != Some(&before)) {
             return Err(Error::Unanchored);
@@ -184,16 +178,10 @@ impl Fetcher {
         loop {
             let blocks = most_blocks.min(window.blocks).min(self.node.limits.lock().span_blocks);
             let end = first + blocks - 1;
-            let fault = match self
-                .logs(&[json!({"fromBlock": hex(first), "toBlock": hex(end)})], blocks, window)
-                .await
-            {
+            let scope = (json!({"fromBlock": hex(first), "toBlock": hex(end)}), first..=end);
+            let fault = match self.logs(&[scope], blocks, window).await {
                 Ok(answered) => {
                     self.node.limits.lock().answered(blocks);
-                    if answered.logs.blocks().any(|block| !(first..=end).contains(&block.header.height)) {
-                        let cause = format!("sent logs from outside blocks {first} to {end}");
-                        return Err(self.node.client.fault(Kind::Broken, &cause).into());
-                    }
                     return self.whole_blocks(answered, first, end, view).await;
                 }
                 Err(fault) => fault,
@@ -202,7 +190,10 @@ impl Fetcher {
                 continue;
             }
             if blocks == 1 && fault.may_be_size() {
-                return Ok((self.receipts_or_fault(&self.node.headers(&[first]).await?[0]).await?, first));
+                return Ok((
+                    self.receipts_or_fault(&self.node.headers_in(&view, &[first]).await?[0]).await?,
+                    first,
+                ));
             }
             if !(fault.may_be_size() || fault.kind == Kind::TimedOut) {
                 return Err(fault.into());
@@ -217,37 +208,6 @@ impl Fetcher {
             }
             most_blocks = blocks - 1;
         }
-    }
-
-    /// The blocks from `first` that `answered` has whole, and the last of them, which is at most `end`.
-    async fn whole_blocks(
-        &self,
-        answered: Answered,
-        first: u64,
-        end: u64,
-        view: View,
-    ) -> Result<(Records, u64)> {
-        let Answered { mut logs, maybe_cut, proven_height } = answered;
-        // A block that may be cut is asked for again, unless it is the first: only its receipts can help then.
-        let end = maybe_cut.iter().min().map_or(end, |cut| cut.saturating_sub(1).clamp(first, end));
-        logs.truncate(end + 1);
-        // A backend that lags answers with what it has, so the blocks after its last log are in doubt.
-        let within_lag = view.tip.height.saturating_sub(self.node.lag_blocks.load(Relaxed));
-        let unproven =
-            proven_height.min(logs.last_height()).unwrap_or(first).max(within_lag).max(first)..=end;
-        let heights: BTreeSet<_> =
-            unproven.chain(maybe_cut.iter().copied().filter(|cut| *cut == first)).collect();
-        let headers = self.node.headers(&Vec::from_iter(heights)).await?;
-        // It may also have stopped on a branch that lost, and then its last log's block is not the chain's.
-        let is_orphan = |block: Block<'_>| {
-            headers
-                .binary_search_by_key(&block.header.height, |header| header.height)
-                .is_ok_and(|place| headers[place].hash != block.header.hash)
-        };
-        if logs.blocks().any(is_orphan) {
-            return Err(Error::Unanchored);
-        }
-        Ok((self.mend(logs, &headers, &maybe_cut).await?, end))
     }
 
     /// A page of the wanted logs of `blocks`, which are consecutive, have every log, and must link.
@@ -271,7 +231,7 @@ impl Fetcher {
     /// A page of `branch`, from logs that are fetched once for all of a chain's pipelines.
     pub async fn shared(&self, branch: &[Header], view: View) -> Result<Fetched> {
         let mut recent = self.node.recent_logs.lock().await;
-        recent.retain(|height, _| height + 2 * MOST_SHARED_BLOCKS as u64 > view.tip.height);
+        recent.retain(|height, _| height + 2 * MOST_SHARED_BLOCKS > view.tip.height);
         let is_kept = |logs: &Records, header: &Header| logs.blocks().any(|block| block.header == *header);
         for header in branch {
             if !recent.get(&header.height).is_some_and(|logs| is_kept(logs, header)) {
@@ -291,15 +251,13 @@ impl Fetcher {
             let scopes: Vec<_> = headers
                 .iter()
                 .filter(|header| !is_null_round(header))
-                .map(|header| json!({"blockHash": header.hash}))
+                .map(|header| (json!({"blockHash": header.hash}), header.height..=header.height))
                 .collect();
             if scopes.is_empty() {
                 break (headers, Records::default());
             }
             match self.logs(&scopes, headers.len() as u64, &mut window).await {
-                Ok(Answered { logs, maybe_cut, .. }) => {
-                    break (headers, self.mend(logs, headers, &maybe_cut).await?);
-                }
+                Ok(answered) => break (headers, self.mend(answered, headers).await?),
                 Err(fault)
                     if self.node.limits.lock().refused_addresses(
                         self.addresses,
@@ -332,40 +290,38 @@ impl Fetcher {
     }
 
     /// The logs of every query in every scope, where the scopes cover `blocks` blocks together.
-    async fn logs(&self, scopes: &[Value], blocks: u64, window: &mut Window) -> Result<Answered, Fault> {
-        let client = &self.node.client;
+    async fn logs(&self, scopes: &[Scope], blocks: u64, window: &mut Window) -> Result<Answered, Fault> {
+        let (client, queries) = (&self.node.client, self.queries());
         let most_bytes = if blocks == 1 { SINGLE_BLOCK_ANSWER_BYTES } else { DIVISIBLE_ANSWER_BYTES };
-        let mut answers: Vec<Answer> = Vec::new();
-        for query in self.queries().iter() {
-            let scoped = |scope: &Value| {
-                json!([query
-                    .clone()
-                    .into_iter()
-                    .chain(scope.as_object().cloned().unwrap_or_default())
-                    .collect::<Value>()])
-            };
-            let room_bytes = most_bytes - answers.iter().map(|answer| answer.body.len()).sum::<usize>();
-            answers.push(
-                client
-                    .send("eth_getLogs", &scopes.iter().map(scoped).collect::<Vec<_>>(), room_bytes)
-                    .await?,
-            );
+        let (mut answers, mut bytes) = (Vec::new(), 0);
+        for query in &queries {
+            let params = Vec::from_iter(scopes.iter().map(|(scope, _)| query.params(scope)));
+            let answer = client.send("eth_getLogs", &params, most_bytes - bytes).await?;
+            bytes += answer.body.len();
+            answers.push(answer);
         }
-        let (mut logs, mut maybe_cut, mut proven_height) = (Vec::new(), Vec::new(), Some(u64::MAX));
-        for answer in &answers {
-            for result in client.results::<Vec<WireLog<'_>>>(answer, scopes.len())? {
+
+        let (mut logs, mut answered) = (Vec::new(), Answered::default());
+        for (query, answer) in queries.iter().zip(&answers) {
+            for (result, (_, heights)) in
+                client.results::<Vec<WireLog<'_>>>(answer, scopes.len())?.into_iter().zip(scopes)
+            {
                 let mut result =
                     result.ok_or_else(|| client.fault(Kind::Broken, "sent null for a list of logs"))?;
-                let last_height = result.iter().map(|log| log.block_number.0).max();
-                maybe_cut.extend(last_height.filter(|_| self.node.limits.lock().may_be_cut(result.len())));
-                proven_height = proven_height.min(last_height);
+                let last = result.iter().filter_map(WireLog::block).max_by_key(|block| block.height);
+                let cut = last.filter(|_| self.node.limits.lock().may_be_cut(result.len()));
+                answered.maybe_cut.extend(cut.map(|block| block.height));
+                answered.last_blocks.extend(last);
+                answered.silences.push((
+                    query.clone(),
+                    last.map_or(*heights.start(), |block| block.height + 1)..=*heights.end(),
+                ));
                 if logs.is_empty() { logs = result } else { logs.append(&mut result) }
             }
         }
-        let bytes = answers.iter().map(|answer| answer.body.len()).sum();
         self.node.limits.lock().answered_addresses(self.addresses);
         window.answered(blocks, logs.len(), bytes, &self.node.limits.lock());
-        Ok(Answered { logs: self.select(logs)?, maybe_cut, proven_height })
+        Ok(Answered { logs: self.select(logs)?, ..answered })
     }
 
     pub fn select(&self, logs: Vec<WireLog<'_>>) -> Result<Records, Fault> {
@@ -376,29 +332,4 @@ impl Fetcher {
             }
         })
     }
-}
-
-/// Few calls that cover `filter` without fetching much more: one for the selectors that name contracts,
-/// and one for those that do not.
-fn queries(filter: &LogFilter, addresses_per_call: usize) -> Vec<Map<String, Value>> {
-    let (named, unnamed): (Vec<_>, Vec<_>) =
-        filter.0.iter().partition(|selector| !selector.addresses.is_empty());
-    let query = |selectors: &[&Selector]| {
-        let allowed = |place: usize| {
-            let values: BTreeSet<&B256> =
-                selectors.iter().flat_map(|selector| &selector.topics[place]).collect();
-            selectors.iter().all(|selector| !selector.topics[place].is_empty()).then_some(values)
-        };
-        let mut topics: Vec<_> = (0..4).map(allowed).collect();
-        while topics.pop_if(|values| values.is_none()).is_some() {}
-        Map::from_iter((!topics.is_empty()).then(|| ("topics".to_owned(), json!(topics))))
-    };
-    let addresses: BTreeSet<_> = named.iter().flat_map(|selector| &selector.addresses).collect();
-    let addresses = Vec::from_iter(addresses);
-    let by_address = addresses.chunks(addresses_per_call).map(|addresses| {
-        let mut query = query(&named);
-        query.insert("address".into(), json!(addresses));
-        query
-    });
-    by_address.chain((!unnamed.is_empty()).then(|| query(&unnamed))).collect()
 }

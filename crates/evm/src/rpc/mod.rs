@@ -1,5 +1,6 @@
 //! Logs from a JSON-RPC node.
 
+mod branch;
 mod client;
 mod deep;
 mod failover;
@@ -7,6 +8,7 @@ mod fault;
 mod fetch;
 mod limits;
 mod node;
+mod query;
 mod reader;
 mod receipts;
 mod socket;

@@ -1,4 +1,4 @@
-//! A node's headers: its tip, its finality, and the branch that leads to the tip.
+//! A node's headers: its tip, its finality, and the block at each height.
 
 use super::{
     RpcOptions,
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::scalars::Quantity;
 use counterfoil_core::{
-    BlockHash, BlockRef, Error, Head, Network, Result, Standing,
+    BlockHash, BlockRef, Error, Head, Network, Result,
     records::{Header, Records},
 };
 use serde_json::{Value, json};
@@ -23,8 +23,6 @@ use std::{
 };
 use tokio::{sync::Mutex, time::Instant};
 
-/// Unfinalized blocks this close to the tip are read one by one, by hash.
-pub(super) const LINKED_BLOCKS: u64 = 256;
 /// Finality is asked for once in this many polls of the tip.
 const POLLS_PER_FINALITY: u32 = 5;
 /// With no `finalized` tag, a block is final when it is both this many blocks and this long behind the tip.
@@ -77,7 +75,7 @@ pub(super) struct Node {
     has_answered: AtomicBool,
     poll: Mutex<Poll>,
     /// Recent headers by height. They may be stale: one is used only where its child names its hash.
-    recent: Mutex<BTreeMap<u64, Header>>,
+    pub recent: Mutex<BTreeMap<u64, Header>>,
 }
 
 #[derive(Default)]
@@ -227,49 +225,7 @@ impl Node {
         Ok(found)
     }
 
-    pub async fn standing(&self, block: BlockRef) -> Result<Standing> {
-        let view = self.view().await?;
-        if block.height > view.tip.height {
-            return Ok(Standing::AboveTip);
-        }
-        Ok(Standing::of(block, Some(self.headers(&[block.height]).await?[0].hash)))
-    }
-
-    /// Whether `block` is on the branch of `view`. Costs no call where the view can tell.
-    pub async fn confirms(&self, view: &View, block: BlockRef) -> Result<bool> {
-        Ok(match view.tip.height.checked_sub(block.height) {
-            None => false,
-            Some(0) => view.tip.hash == block.hash,
-            Some(_) if view.finalized == Some(block) => true,
-            Some(_) => self.headers(&[block.height]).await?[0].hash == block.hash,
-        })
-    }
-
-    /// The headers from `first_height` to `tip`, each the parent of the next.
-    pub async fn branch(&self, tip: Header, first_height: u64) -> Result<Vec<Header>> {
-        let mut recent = self.recent.lock().await;
-        recent.retain(|&height, _| height <= tip.height && tip.height - height <= LINKED_BLOCKS);
-        recent.insert(tip.height, tip);
-        let (mut branch, mut refetched) = (vec![tip], false);
-        while let Some(child) = branch.last().filter(|child| child.height > first_height) {
-            let height = child.height - 1;
-            match recent.get(&height) {
-                Some(parent) if Some(parent.hash) == child.parent_hash => branch.push(*parent),
-                Some(_) if refetched => return Err(Error::Unanchored),
-                stale => {
-                    // Below a replaced block, any may have been replaced.
-                    refetched = stale.is_some();
-                    let wanted = (first_height..=height).filter(|at| refetched || !recent.contains_key(at));
-                    let fetched = self.headers(&wanted.collect::<Vec<_>>()).await?;
-                    recent.extend(fetched.into_iter().map(|header| (header.height, header)));
-                }
-            }
-        }
-        branch.reverse();
-        Ok(branch)
-    }
-
-    /// The headers at `heights`, which the node should have.
+    /// The headers at `heights`, which the node should have, from whichever backends answer.
     pub async fn headers(&self, heights: &[u64]) -> Result<Vec<Header>> {
         let mut headers = Vec::with_capacity(heights.len());
         for (header, &height) in self.headers_if_any(heights).await?.into_iter().zip(heights) {

@@ -2,13 +2,15 @@
 
 use super::{
     fetch::{Fetched, Fetcher, MOST_SHARED_BLOCKS},
-    node::{LINKED_BLOCKS, View},
+    node::View,
 };
-use counterfoil_core::{Error, Page, Reader, Result, Span, async_trait, records::Records};
+use counterfoil_core::{Error, Page, Reader, Result, Span, Standing, async_trait, records::Records};
 use std::{collections::VecDeque, sync::Arc};
 use tokio_util::task::AbortOnDropHandle;
 
 const RANGES_IN_FLIGHT: usize = 4;
+/// Unfinalized blocks this close to the tip are read one by one, by hash.
+const LINKED_BLOCKS: u64 = 256;
 /// A backfill of more calls than this is worth a warning.
 const MANY_CALLS: u64 = 20_000;
 
@@ -95,20 +97,19 @@ impl Reader for RpcReader {
                 self.fetcher.proven(cursor.next_height..limit_exclusive, view).await?
             }
             None if cursor.next_height < limit_exclusive => {
-                let branch = node.branch(view.tip, cursor.next_height).await?;
-                let is_shared = Arc::strong_count(&self.readers) > 2 && branch.len() <= MOST_SHARED_BLOCKS;
-                let wanted = &branch[..(limit_exclusive - cursor.next_height) as usize];
-                let fetched = if is_shared {
-                    self.fetcher.shared(wanted, view).await?
+                let branch = node.branch(&view, cursor.next_height..=limit_exclusive - 1).await?;
+                let is_near_tip = view.tip.height - cursor.next_height < MOST_SHARED_BLOCKS;
+                let fetched = if is_near_tip && Arc::strong_count(&self.readers) > 2 {
+                    self.fetcher.shared(&branch, view).await?
                 } else {
-                    self.fetcher.linked(wanted, view).await?
+                    self.fetcher.linked(&branch, view).await?
                 };
                 *self.fetcher.window.lock() = fetched.window;
                 fetched
             }
             None => {
                 if let Some(anchor) = cursor.anchor()
-                    && !node.confirms(&view, anchor).await?
+                    && node.standing(&view, anchor).await? != Standing::Canonical
                 {
                     return Err(Error::Unanchored);
                 }

@@ -5,70 +5,110 @@ use super::{
     client::SINGLE_BLOCK_ANSWER_BYTES,
     fault::{Fault, Kind},
     fetch::Fetcher,
-    node::{Outline, is_null_round},
+    node::{View, is_null_round},
+    query::LogQuery,
     wire::WireReceipt,
 };
 use crate::{Log, Selector};
-use alloy_primitives::{B256, keccak256};
+use alloy_primitives::B256;
 use counterfoil_core::{
-    Error, Result,
+    BlockRef, Error, Result, Standing,
     records::{Block, Header, Records},
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{json, value::RawValue};
-use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 const RECEIPTS_IN_FLIGHT: usize = 4;
 /// History is missing once this many requests in a row have not found it. One might meet a lagging backend.
 const ASKS_FOR_MISSING_HISTORY: usize = 8;
 
-/// A selector as a bloom sees it: for each of its conditions, the three bits of each value allowed.
-pub(super) struct BloomTest(Vec<Vec<[u16; 3]>>);
-
-impl BloomTest {
-    pub fn new(selector: &Selector) -> Self {
-        let bits = |value: &[u8]| {
-            let hash = keccak256(value);
-            [0, 2, 4].map(|at| u16::from_be_bytes([hash[at], hash[at + 1]]) % 2048)
-        };
-        let topics =
-            selector.topics.iter().map(|allowed| allowed.iter().map(|topic| bits(&topic.0)).collect());
-        let conditions =
-            topics.chain([Vec::from_iter(selector.addresses.iter().map(|address| bits(address.as_slice())))]);
-        Self(conditions.filter(|allowed| !allowed.is_empty()).collect())
-    }
-
-    fn may_match(&self, bloom: &[u8; 256]) -> bool {
-        let is_set = |bit: &u16| bloom[255 - usize::from(bit / 8)] >> (bit % 8) & 1 == 1;
-        *bloom != [0; 256] && self.0.iter().all(|allowed| allowed.iter().any(|bits| bits.iter().all(is_set)))
-    }
+/// What the calls of `eth_getLogs` for some blocks gave.
+#[derive(Default)]
+pub(super) struct Answered {
+    pub logs: Records,
+    /// The height of the last log of each call that a cap may have cut.
+    pub maybe_cut: Vec<u64>,
+    /// The block of each call's last log. If that is on the chain, so is all that its backend sent.
+    pub last_blocks: Vec<BlockRef>,
+    /// For each call, the heights after its last log, which its backend may not have had.
+    pub silences: Vec<(Arc<LogQuery>, RangeInclusive<u64>)>,
 }
 
 impl Fetcher {
-    /// Whether the bloom suggests a log for a selector that has none in `block`.
-    fn is_contradicted(&self, outline: &Outline, block: Option<&Block<'_>>) -> bool {
+    /// The blocks from `first` that `answered` has whole, and the last of them, which is at most `end`.
+    pub async fn whole_blocks(
+        &self,
+        mut answered: Answered,
+        first: u64,
+        end: u64,
+        view: View,
+    ) -> Result<(Records, u64)> {
+        let Answered { logs, maybe_cut, last_blocks, silences } = &mut answered;
+        let named = || logs.blocks().map(|block| block.header.id()).chain(last_blocks.iter().copied());
+        if named().any(|block| !(first..=end).contains(&block.height)) {
+            let cause = format!("sent logs from outside blocks {first} to {end}");
+            return Err(self.node.client.fault(Kind::Broken, &cause).into());
+        }
+        // A backend may have stopped on a branch that lost.
+        let first_doubtful = self.node.first_doubtful_height(&view);
+        for block in last_blocks.iter().filter(|block| block.height >= first_doubtful) {
+            if self.node.standing(&view, *block).await? != Standing::Canonical {
+                return Err(Error::Unanchored);
+            }
+        }
+
+        // A block that may be cut is asked for again, unless it is the first: only its receipts can help then.
+        let end = maybe_cut.iter().min().map_or(end, |cut| cut.saturating_sub(1).clamp(first, end));
+        logs.truncate(end + 1);
+        let first_silent = silences.iter().map(|(_, heights)| *heights.start()).min().unwrap_or(first);
+        let unproven = first_silent.saturating_sub(1).max(first_doubtful).max(first)..=end;
+        let heights = BTreeSet::from_iter(unproven.chain(maybe_cut.contains(&first).then_some(first)));
+        let headers = self.node.headers_in(&view, &Vec::from_iter(heights)).await?;
+        Ok((self.mend(answered, &headers).await?, end))
+    }
+
+    /// Whether a block's bloom suggests a log that `answered` lacks: one for a selector that has none in
+    /// `block`, or one for a call that said nothing of the block.
+    fn is_contradicted(
+        &self,
+        answered: &Answered,
+        height: u64,
+        bloom: &[u8; 256],
+        block: Option<&Block<'_>>,
+    ) -> bool {
         let has_log = |selector: &Selector| {
             block.is_some_and(|block| block.records().filter_map(Log::read).any(|log| selector.matches(&log)))
         };
-        self.filter
-            .0
+        let is_unanswered = answered
+            .silences
             .iter()
-            .zip(&self.bloom_tests)
-            .any(|(selector, test)| !has_log(selector) && test.may_match(&outline.bloom))
+            .any(|(query, heights)| heights.contains(&height) && query.bloom_test.may_match(bloom));
+        let mut selectors = self.filter.0.iter().zip(&self.bloom_tests);
+        selectors.any(|(selector, test)| (is_unanswered || !has_log(selector)) && test.may_match(bloom))
     }
 
-    /// `logs`, with each block of `headers` read from its receipts if its bloom contradicts them or it is among
-    /// `maybe_cut`.
-    pub async fn mend(&self, logs: Records, headers: &[Header], maybe_cut: &[u64]) -> Result<Records> {
+    /// The logs, with each block of `headers` read from its receipts if its bloom contradicts them or a cap may
+    /// have cut it.
+    pub async fn mend(&self, answered: Answered, headers: &[Header]) -> Result<Records> {
         if headers.is_empty() {
-            return Ok(logs);
+            return Ok(answered.logs);
         }
-        let mut blocks: BTreeMap<_, _> = logs.blocks().map(|block| (block.header.height, block)).collect();
+        let mut blocks: BTreeMap<_, _> =
+            answered.logs.blocks().map(|block| (block.header.height, block)).collect();
         let mut doubted = Vec::new();
         for header in headers.iter().filter(|header| !is_null_round(header)) {
-            if maybe_cut.contains(&header.height)
-                || self.is_contradicted(&self.node.outline(header).await?, blocks.get(&header.height))
+            let (height, bloom) = (header.height, self.node.outline(header).await?.bloom);
+            if blocks.get(&height).is_some_and(|block| block.header.hash != header.hash) {
+                return Err(Error::Unanchored);
+            }
+            if answered.maybe_cut.contains(&height)
+                || self.is_contradicted(&answered, height, &bloom, blocks.get(&height))
             {
                 doubted.push(self.receipts_or_fault(header));
             }
@@ -90,14 +130,14 @@ impl Fetcher {
 
     /// Fails if the node has dropped the logs of `first`, which it would pass off as none. A node drops its
     /// oldest blocks first, so one proof holds for all that follow.
-    pub async fn expect_history(&self, first: u64, last: u64) -> Result<()> {
+    pub async fn expect_history(&self, first: u64, last: u64, view: &View) -> Result<()> {
         // The receipts of a block with no transaction may be an honest `[]`, so a few more are tried.
         let offsets = [0].into_iter().chain((0..8).map(|power| 8u64.pow(power)));
         for height in offsets.map(|offset| first.max(1) + offset).take_while(|height| *height <= last) {
             if height >= self.node.held_from.load(Relaxed) {
                 break;
             }
-            let header = self.node.headers(&[height]).await?[0];
+            let header = self.node.headers_in(view, &[height]).await?[0];
             if is_null_round(&header) {
                 continue;
             }

@@ -6,7 +6,7 @@ use crate::{
 };
 use alloy_primitives::{Bytes, hex};
 use counterfoil_core::{
-    BlockHash,
+    BlockHash, BlockRef,
     records::{Header, Records},
 };
 use serde::{Deserialize, de::IgnoredAny};
@@ -42,7 +42,7 @@ pub(crate) struct WireReceipt<'a> {
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct WireLog<'a> {
-    pub block_number: Quantity,
+    block_number: Quantity,
     log_index: Quantity,
     transaction_index: Quantity,
     block_hash: Fixed<32>,
@@ -53,6 +53,14 @@ pub(crate) struct WireLog<'a> {
     #[serde(borrow)]
     data: Digits<'a>,
     removed: Option<bool>,
+}
+
+impl WireLog<'_> {
+    /// Its block, unless the node says that it has left the chain.
+    pub fn block(&self) -> Option<BlockRef> {
+        (self.removed != Some(true))
+            .then_some(BlockRef { height: self.block_number.0, hash: BlockHash(self.block_hash.0) })
+    }
 }
 
 /// Why a node's logs cannot be used.
@@ -66,7 +74,7 @@ pub(crate) enum Unusable {
 /// The logs that `filter` selects, each once and in chain order. A block whose logs carry no time gets
 /// the time 0.
 pub(crate) fn to_records(mut logs: Vec<WireLog<'_>>, filter: &LogFilter) -> Result<Records, Unusable> {
-    logs.retain(|log| log.removed != Some(true));
+    logs.retain(|log| log.block().is_some());
     if !logs.is_sorted_by(|a, b| (a.block_number, a.log_index) < (b.block_number, b.log_index)) {
         logs = put_in_order(logs);
     }
