@@ -31,7 +31,7 @@ use counterfoil_core::{
     Checkpoint, Error, Result, Tally, async_trait,
     table::{Recall, Schema},
 };
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 /// The tables that a sink fills with decoded rows.
 #[derive(Clone, Debug, Default)]
@@ -41,8 +41,8 @@ pub struct Tables(pub Vec<Arc<Schema>>);
 /// checkpoint names, whatever the sink was made for.
 #[async_trait]
 pub trait TableSink: Recall {
-    /// Counts the stored events and rejects at or below `height`.
-    async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally>;
+    /// Counts the stored events and rejects at `heights`.
+    async fn tally(&mut self, stored: &Checkpoint, heights: RangeInclusive<u64>) -> Result<Tally>;
 
     /// Drops all of `stored` that `kept`, which follows it, does not have, and stores that. With no `kept`, the
     /// checkpoint goes too, and tables that a handler keeps are emptied. Refused beside a live writer.
@@ -71,7 +71,7 @@ pub trait TableSink: Recall {
         let mut places = [stored.trail.floor(), stored.cursor()].map(|cursor| (cursor, Tally::default()));
         for (cursor, tally) in &mut places {
             if let Some(height) = cursor.height() {
-                *tally = self.tally(&kept, height).await?;
+                *tally = self.tally(&kept, 0..=height).await?;
             }
         }
         kept.trail = stored.trail.through(&places);
@@ -88,8 +88,8 @@ pub trait TableSink: Recall {
         }
         self.claim(stored).await?;
         let stored = self.load(pipeline).await?.ok_or_else(|| Error::stale_writer(pipeline))?;
-        let mut trail = stored.trail.clone();
-        trail.rewind(height, self.tally(&stored, height).await?);
+        let (mut trail, (mark, before)) = (stored.trail.clone(), stored.trail.place_at(height));
+        trail.rewind(height, before.plus(self.tally(&stored, mark.next_height..=height).await?));
         let rewound = stored.next(&trail);
         self.rollback(&rewound).await?;
         Ok(rewound)

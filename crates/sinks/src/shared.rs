@@ -4,7 +4,10 @@ use counterfoil_core::{
     Checkpoint, Error, OwnedTable, Position, Question, Result, Tally,
     table::{Column, ColumnType, REJECTS_TABLE, Schema},
 };
-use std::sync::{Arc, LazyLock};
+use std::{
+    ops::RangeInclusive,
+    sync::{Arc, LazyLock},
+};
 use url::Url;
 
 /// Each pipeline's checkpoint, in a database.
@@ -141,11 +144,12 @@ impl<'a> Positioned<'a> {
         format!("{ours}{} {relation} {}", quoted(self.height_column), height.min(i64::MAX as u64))
     }
 
-    /// A query, on the table that SQL knows as `from`, for the count of the rows at or below `height` and
+    /// A query, on the table that SQL knows as `from`, for the count of the rows at `heights` and
     /// the height and index of the last. It gives no row if there are none.
-    pub fn tally_sql(&self, from: &str, height: u64) -> String {
-        let (mut rows, height, index) =
-            (self.condition("<=", height), quoted(self.height_column), quoted(self.index_column));
+    pub fn tally_sql(&self, from: &str, heights: &RangeInclusive<u64>) -> String {
+        let (height, index) = (quoted(self.height_column), quoted(self.index_column));
+        let mut rows =
+            format!("{} AND {height} >= {}", self.condition("<=", *heights.end()), heights.start());
         if self.pipeline.is_some() && !self.question.coverage.is_empty() {
             rows += &format!(" AND {}", Self::is_of(self.question));
         }

@@ -264,9 +264,7 @@ async fn verify_pipeline(
         .height()
         .filter(|_| findings.heights.is_empty() && options.from.or(options.to).is_none())
     {
-        let (mut trail, held) = (stored.trail.clone(), sink.tally(&stored, height).await?);
-        trail.rewind(height, Default::default());
-        let counted = trail.tally();
+        let (held, (_, counted)) = (sink.tally(&stored, 0..=height).await?, stored.trail.place_at(height));
         if (held.events, held.rejects) != (counted.events, counted.rejects) {
             let totals = format!(
                 "{} events and {} rejects, and its checkpoint counts {} and {}",

@@ -143,7 +143,7 @@ impl<B: Batch> Source for ScriptSource<B> {
     }
 
     async fn network(&self) -> Result<Network> {
-        Ok(Network { id: "conformance".into(), genesis: None, ..Network::default() })
+        Ok(Network { id: "conformance".into(), ..Network::default() })
     }
 
     async fn head(&self) -> Result<Head> {

@@ -278,11 +278,11 @@ impl<W: Writer> Sink for ClickHouse<W> {
 
 #[async_trait]
 impl TableSink for ClickHouse {
-    async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally> {
+    async fn tally(&mut self, stored: &Checkpoint, heights: RangeInclusive<u64>) -> Result<Tally> {
         let mut sum = Tally::default();
         for rows in Positioned::all(stored).collect::<Vec<_>>() {
             sum = sum.plus(
-                rows.tally(self.server.row(&rows.tally_sql(&self.server.name(rows.table), height)).await?),
+                rows.tally(self.server.row(&rows.tally_sql(&self.server.name(rows.table), &heights)).await?),
             );
         }
         Ok(sum)

@@ -95,8 +95,12 @@ pub(super) fn copy_below(
     Ok(writer.close().map(drop)?)
 }
 
-/// The count of the file's rows at or below `height`, and the height and index of the last.
-pub(super) fn tally(path: &Path, rows: &Positioned<'_>, height: u64) -> io::Result<Option<(u64, u64, u64)>> {
+/// The count of the file's rows at `wanted` heights, and the height and index of the last.
+pub(super) fn tally(
+    path: &Path,
+    rows: &Positioned<'_>,
+    wanted: &RangeInclusive<u64>,
+) -> io::Result<Option<(u64, u64, u64)>> {
     let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(path)?)?;
     let positions = ProjectionMask::columns(reader.parquet_schema(), [rows.height_column, rows.index_column]);
     let mut tally = None;
@@ -104,10 +108,11 @@ pub(super) fn tally(path: &Path, rows: &Positioned<'_>, height: u64) -> io::Resu
         let batch = batch.map_err(io::Error::other)?;
         let (heights, indexes) =
             (integers(&batch, rows.height_column)?, integers(&batch, rows.index_column)?);
-        let kept = heights.partition_point(|&at| at as u64 <= height);
-        if let Some(last) = kept.checked_sub(1) {
+        let kept = heights.partition_point(|&at| (at as u64) < *wanted.start())
+            ..heights.partition_point(|&at| at as u64 <= *wanted.end());
+        if let Some(last) = kept.clone().next_back() {
             let before = tally.map_or(0, |(count, _, _)| count);
-            tally = Some((before + kept as u64, heights[last] as u64, indexes[last] as u64));
+            tally = Some((before + kept.len() as u64, heights[last] as u64, indexes[last] as u64));
         }
     }
     Ok(tally)

@@ -55,6 +55,12 @@ struct Part {
     sequence: Option<u64>,
 }
 
+impl Part {
+    fn overlaps(&self, heights: &RangeInclusive<u64>) -> bool {
+        self.first_height <= *heights.end() && self.last_height >= *heights.start()
+    }
+}
+
 fn at<T>(path: &Path, result: io::Result<T>) -> Result<T> {
     result.map_err(|error| file_error(path, &error))
 }
@@ -284,7 +290,7 @@ impl Sink for Parquet {
 
 #[async_trait]
 impl TableSink for Parquet {
-    async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally> {
+    async fn tally(&mut self, stored: &Checkpoint, heights: RangeInclusive<u64>) -> Result<Tally> {
         let stored = stored.clone();
         self.directory
             .run(move |directory| {
@@ -293,9 +299,9 @@ impl TableSink for Parquet {
                     for part in directory
                         .parts(rows.table, rows.pipeline)?
                         .into_iter()
-                        .filter(|part| part.first_height <= height)
+                        .filter(|part| part.overlaps(&heights))
                     {
-                        sum = sum.plus(rows.tally(at(&part.path, file::tally(&part.path, &rows, height))?));
+                        sum = sum.plus(rows.tally(at(&part.path, file::tally(&part.path, &rows, &heights))?));
                     }
                 }
                 Ok(sum)
@@ -339,7 +345,7 @@ impl Recall for Parquet {
             .run(move |directory| {
                 let mut held = TextRows::new(schema.clone());
                 for part in directory.parts(&schema.name, None)? {
-                    if part.first_height <= *heights.end() && part.last_height >= *heights.start() {
+                    if part.overlaps(&heights) {
                         at(&part.path, file::read(&part.path, &schema, &heights, &mut held))?;
                     }
                 }

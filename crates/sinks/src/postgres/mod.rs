@@ -311,14 +311,14 @@ impl<W: Writer> Sink for Postgres<W> {
 
 #[async_trait]
 impl TableSink for Postgres {
-    async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally> {
+    async fn tally(&mut self, stored: &Checkpoint, heights: RangeInclusive<u64>) -> Result<Tally> {
         transact!(self, self.session().await?, |work| {
             let mut sum = Tally::default();
             for rows in Positioned::all(stored) {
                 let numbers = |row: tokio_postgres::Row| {
                     [0, 1, 2].map(|column| row.get::<_, i64>(column) as u64).into()
                 };
-                let row = work.tx.query_opt(&rows.tally_sql(&work.name(rows.table), height), &[]).await?;
+                let row = work.tx.query_opt(&rows.tally_sql(&work.name(rows.table), &heights), &[]).await?;
                 sum = sum.plus(rows.tally(row.map(numbers)));
             }
             Ok(sum)

@@ -330,12 +330,12 @@ impl<W: Writer> Sink for Sqlite<W> {
 
 #[async_trait]
 impl TableSink for Sqlite {
-    async fn tally(&mut self, stored: &Checkpoint, height: u64) -> Result<Tally> {
+    async fn tally(&mut self, stored: &Checkpoint, heights: RangeInclusive<u64>) -> Result<Tally> {
         let stored = stored.clone();
         self.run(move |_, path| {
             let connection = connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
             Positioned::all(&stored).try_fold(Tally::default(), |sum, rows| {
-                let row = connection.query_row(&rows.tally_sql(&quoted(rows.table), height), [], |row| {
+                let row = connection.query_row(&rows.tally_sql(&quoted(rows.table), &heights), [], |row| {
                     let number = |column| row.get::<_, i64>(column).map(|number| number as u64);
                     Ok((number(0)?, number(1)?, number(2)?))
                 });
