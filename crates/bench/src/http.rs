@@ -7,7 +7,11 @@ use tokio::{
     net::TcpStream,
 };
 
-pub const LOAD_TIME: Duration = Duration::from_secs(2);
+pub const LOAD_TIME: Duration = Duration::from_secs(1);
+
+fn get(path: &str) -> String {
+    format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")
+}
 
 /// One keep-alive connection.
 pub struct Client(BufReader<TcpStream>, Vec<u8>);
@@ -32,7 +36,7 @@ impl Client {
     }
 
     pub async fn get_path(&mut self, path: &str) -> &[u8] {
-        self.send(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")).await
+        self.send(get(path)).await
     }
 
     pub async fn post(&mut self, path: &str, body: &str) -> &[u8] {
@@ -41,6 +45,21 @@ impl Client {
             body.len()
         ))
         .await
+    }
+
+    /// Asks for a stream of server-sent events.
+    pub async fn listen(&mut self, path: &str) {
+        self.0.write_all(get(path).as_bytes()).await.expect("a request");
+        self.hear("hello").await;
+    }
+
+    /// Waits for the stream's next event of this `kind`.
+    pub async fn hear(&mut self, kind: &str) {
+        let mut line = String::new();
+        while line.trim_end().strip_prefix("event: ") != Some(kind) {
+            line.clear();
+            assert!(self.0.read_line(&mut line).await.expect("a line") > 0, "the stream has ended");
+        }
     }
 
     async fn send(&mut self, request: String) -> &[u8] {
@@ -60,6 +79,11 @@ impl Client {
         socket.read_exact(body).await.expect("a body");
         body
     }
+}
+
+/// A number far from that for its neighbours.
+pub fn scattered(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20
 }
 
 /// Answers a second, on eight connections. `request` gives the path of each, and its body if it is a POST.

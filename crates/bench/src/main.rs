@@ -18,7 +18,7 @@ mod undo;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const NAMES: [&str; 13] = [
+const NAMES: [&str; 14] = [
     "matrix",
     "floors",
     "envio",
@@ -28,6 +28,7 @@ const NAMES: [&str; 13] = [
     "handler",
     "undo",
     "routes",
+    "listeners",
     "standby",
     "layouts",
     "index",
@@ -53,6 +54,7 @@ async fn main() {
             "envio" => peers::envio().await,
             "shapes" => shapes::run().await,
             "routes" => serving::routes().await,
+            "listeners" => serving::listeners().await,
             "standby" => serving::standby().await,
             "handler" => transfers::handler().await,
             "soak" => soak::run().await,

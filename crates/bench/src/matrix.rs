@@ -1,12 +1,15 @@
-//! The transfer workload from every source into every sink.
+//! The transfer workload, and a Stacks marketplace's calls, from every source into every sink.
 
 use crate::{
     floors::floor,
     measure::Comparison,
     sources::{Source, Sources, transfers_pipeline},
+    stacks,
     transfers::chain,
 };
 use counterfoil_testkit::{Kind, Store};
+
+const SINKS: [Kind; 4] = [Kind::Sqlite, Kind::Postgres, Kind::ClickHouse, Kind::Parquet];
 
 /// Prints `pipelines` from each of `ways` into a store of `kind`, below its floor.
 pub async fn compare(
@@ -23,7 +26,7 @@ pub async fn compare(
         for source in ways {
             runs.push((source.name(), sources.copy(*source, &mut store, pipelines, events).await));
         }
-        floor(&store).await.into_iter().chain(runs).for_each(|(job, usage)| comparison.add(job, usage));
+        [floor(&store).await].into_iter().chain(runs).for_each(|(job, usage)| comparison.add(job, usage));
     }
     comparison.print_as(&format!("{title} into {kind:?}"));
 }
@@ -33,8 +36,13 @@ pub async fn every_source_and_sink() {
         Sources::new(chain(400_000).stored()).await,
         [Source::Index, Source::Upstream, Source::Rpc, Source::Portal],
     );
-    for kind in [Kind::Sqlite, Kind::Postgres, Kind::ClickHouse, Kind::Parquet] {
+    for kind in SINKS {
         compare("", &sources, &ways, kind, &transfers_pipeline(), 400_000).await;
+    }
+    let (sources, ways) =
+        (stacks::imported(10_000).await.0, [Source::Index, Source::Upstream, Source::Secondlayer]);
+    for kind in SINKS {
+        compare(" of Stacks", &sources, &ways, kind, &stacks::sales_pipeline(), stacks::sales(10_000)).await;
     }
 }
 

@@ -6,7 +6,7 @@ use crate::{
     transfers::{PER_BLOCK, chain},
 };
 use counterfoil_sim::{
-    Chain, Content, Rng, SimLog,
+    Chain, Content, Node, Rng, SimLog,
     dex::{FACTORIES, POOL_CREATED, SWAP, created, pool, swap},
 };
 use counterfoil_testkit::{Kind, Store, free_port, tool};
@@ -81,7 +81,7 @@ pub async fn envio() {
             }
             if turn == 0 || name == "transfers" {
                 let ours = store.query(proofs[0]).await;
-                comparison.add("Envio, from JSON-RPC", run_envio(name, &sources, &mut store).await);
+                comparison.add("Envio, from JSON-RPC", run_envio(name, sources.node(), &mut store).await);
                 assert_eq!(store.query(proofs[1]).await, ours);
             }
         }
@@ -89,7 +89,7 @@ pub async fn envio() {
     }
 }
 
-async fn run_envio(job: &str, Sources { node, .. }: &Sources, store: &mut Store) -> Usage {
+async fn run_envio(job: &str, node: &Node, store: &mut Store) -> Usage {
     store.clear().await;
     let mut command = Command::new(tool("envio").join("run"));
     command

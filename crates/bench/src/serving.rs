@@ -1,7 +1,7 @@
-//! The HTTP routes and the commands on a large table, and a standby's takeover.
+//! The HTTP routes and the commands on a large table, the stream of commits, and a standby's takeover.
 
 use crate::{
-    http::{Client, LOAD_TIME, request_rate},
+    http::{Client, LOAD_TIME, request_rate, scattered},
     measure::{built, median, peak_bytes, print_columns, process},
     sources::{BALANCES, Source, Sources, transfers_pipeline},
     transfers::{PER_BLOCK, chain},
@@ -24,10 +24,16 @@ async fn figures(kind: Kind, events: u64) -> Vec<(&'static str, String)> {
         ("`run --once`, with balances and an index, ms", millis(&["run", "--once"]).await),
         ("The same with nothing to do, ms", millis(&["run", "--once"]).await),
         ("`status`, ms", millis(&["status"]).await),
+        ("`verify`, ms", millis(&["verify", "job"]).await),
+        (
+            "`init`, ms",
+            millis(&["init", "-c", "new.toml", "--standard", "erc20", "--address", &TOKEN.to_string()]).await,
+        ),
     ];
     let accounts: Arc<[String]> = store.query("SELECT account FROM balances").await.concat().into();
     let (running, blocks) = (project.spawn("run"), events / PER_BLOCK);
     Client::connect_when_up(project.port).await;
+    let first_time = sources.node().chain().block(1).expect("a block").timestamp;
     let routes = [
         ("A row by its key, answers/s", "/pipelines/job/tables/events?block_number=HEIGHT&log_index=7"),
         ("An account's balance", "/pipelines/job/tables/balances?account=ACCOUNT"),
@@ -36,8 +42,14 @@ async fn figures(kind: Kind, events: u64) -> Vec<(&'static str, String)> {
         ("200 logs from the index", "/v1/index/logs?from_height=HEIGHT"),
         ("A block from the feed", "/chains/main/feed"),
         ("A block as a Portal", "/datasets/main/stream"),
+        ("The same, finalized", "/datasets/main/finalized-stream"),
+        ("The Portal's `head`", "/datasets/main/head"),
+        ("Its `finalized-head`", "/datasets/main/finalized-head"),
+        ("Its `metadata`", "/datasets/main/metadata"),
+        ("Its block at a time", "/datasets/main/timestamps/TIME/block"),
         ("The feed's heights", "/chains/main/feed?"),
         ("`/health`", "/health"),
+        ("`/health/{name}`", "/health/job"),
         ("`/ready`", "/ready"),
         ("`/metrics`", "/metrics"),
         ("`/status`", "/status"),
@@ -48,18 +60,19 @@ async fn figures(kind: Kind, events: u64) -> Vec<(&'static str, String)> {
     for (name, route) in routes {
         let accounts = accounts.clone();
         let request = move |number: u64| {
-            let scattered = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
+            let scattered = scattered(number);
             let (height, account) = (1 + scattered % blocks, &accounts[scattered as usize % accounts.len()]);
             let body = match route.rsplit('/').next() {
                 Some("feed") => Some(format!(
                     r#"{{"version":1,"filter":[{{"address":"{TOKEN}"}}],"next_height":{height},"end_height":{height}}}"#
                 )),
-                Some("stream") => Some(format!(
+                Some("stream" | "finalized-stream") => Some(format!(
                     r#"{{"type":"evm","fromBlock":{height},"toBlock":{height},"fields":{{"log":{{"data":true,"topics":true}}}},"logs":[{{}}]}}"#
                 )),
                 _ => None,
             };
-            (route.replace("HEIGHT", &height.to_string()).replace("ACCOUNT", account), body)
+            let route = route.replace("HEIGHT", &height.to_string()).replace("ACCOUNT", account);
+            (route.replace("TIME", &(first_time + 12 * (height - 1)).to_string()), body)
         };
         figures.push((name, format!("{:.0}", request_rate(project.port, request).await)));
     }
@@ -101,20 +114,54 @@ pub async fn routes() {
     ]);
 }
 
+/// A project whose pipeline follows a short chain, with this `option` in that chain's section.
+async fn following(kind: Kind, option: &str) -> (Node, Store, Project) {
+    let (node, store) = (Node::start(chain(400)).await.expect("a node"), Store::start(kind).await);
+    let mut project = Project::new(built("counterfoil"));
+    project.configure(&format!(
+        "[chains.main]\nkind = \"evm\"\nrpc = \"{}\"\n{option}\n{}",
+        node.url(),
+        transfers_pipeline()
+    ));
+    project.environment = vec![("SINK".into(), store.sink())];
+    (node, store, project)
+}
+
+/// From a block at the node, which is polled every millisecond, to its `commit` at the first and the last listener.
+pub async fn listeners() {
+    println!("| Listeners of `/events` | The first hears, ms | The last hears, ms |\n|--:|--:|--:|");
+    for count in [1, 1000, 10_000] {
+        let (node, _store, project) = following(Kind::Sqlite, "poll_interval_ms = 1").await;
+        let (running, mut clients, mut times) = (project.spawn("run"), Vec::new(), Vec::new());
+        running.logs("caught up").await;
+        for _ in 0..count {
+            let mut client = Client::connect(project.port).await;
+            client.listen("/pipelines/job/events").await;
+            clients.push(client);
+        }
+        for _ in 0..21 {
+            let began_at = Instant::now();
+            node.change(|chain| _ = chain.mine(1, &transfers(1..=1, 2)));
+            let mut heard = Vec::new();
+            for client in &mut clients {
+                client.hear("commit").await;
+                heard.push(began_at.elapsed());
+            }
+            times.push([heard[0], heard[count - 1]]);
+        }
+        let [first, last] =
+            [0, 1].map(|which| median(times.iter().map(|time| time[which])).as_secs_f64() * 1e3);
+        println!("| {count} | {first:.1} | {last:.1} |");
+    }
+}
+
 /// From the signal to the writer, to the row of a block that was mined at that moment.
 pub async fn standby() {
     println!(
         "| A standby's takeover, ms: median and longest of 5 | After SIGTERM | After `kill -9` |\n|---|--:|--:|"
     );
     for kind in [Kind::Sqlite, Kind::Postgres] {
-        let (node, store) = (Node::start(chain(400)).await.expect("a node"), Store::start(kind).await);
-        let mut project = Project::new(built("counterfoil"));
-        project.configure(&format!(
-            "[chains.main]\nkind = \"evm\"\nrpc = \"{}\"\n{}",
-            node.url(),
-            transfers_pipeline()
-        ));
-        project.environment = vec![("SINK".into(), store.sink())];
+        let (node, store, project) = following(kind, "").await;
         let (mut writer, mut cells) = (project.spawn("run"), Vec::new());
         writer.logs("caught up").await;
         for signal in ["TERM", "KILL"] {

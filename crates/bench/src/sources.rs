@@ -16,11 +16,19 @@ pub enum Source {
     Portal,
     Index,
     Upstream,
+    /// Secondlayer's API, as a Stacks index serves it.
+    Secondlayer,
 }
 
 impl Source {
     pub fn name(self) -> &'static str {
-        ["From JSON-RPC", "From a Portal", "From a local index", "From an upstream index"][self as usize]
+        [
+            "From JSON-RPC",
+            "From a Portal",
+            "From a local index",
+            "From an upstream index",
+            "From Secondlayer's API",
+        ][self as usize]
     }
 }
 
@@ -45,7 +53,8 @@ pub fn transfers_pipeline() -> String {
 }
 
 pub struct Sources {
-    pub node: Node,
+    /// A Stacks chain has none.
+    pub node: Option<Node>,
     /// Its index holds the whole chain.
     pub indexer: Project,
 }
@@ -61,19 +70,25 @@ impl Sources {
         ));
         process(indexer.command(&["run", "--once"])).await;
         node.set_limits(NodeLimits::default());
-        Self { node, indexer }
+        Self { node: Some(node), indexer }
+    }
+
+    pub fn node(&self) -> &Node {
+        self.node.as_ref().expect("an EVM chain")
     }
 
     /// A project that runs `pipelines` from `source` into `store`.
     pub fn project(&self, source: Source, store: &Store, pipelines: &str) -> Project {
         let (key, value) = match source {
-            Source::Rpc => ("rpc", self.node.url().to_owned()),
-            Source::Portal => ("portal", self.node.portal_url()),
+            Source::Rpc => ("rpc", self.node().url().to_owned()),
+            Source::Portal => ("portal", self.node().portal_url()),
             Source::Index => ("index", self.indexer.path("index").display().to_string()),
             Source::Upstream => ("upstream", self.indexer.url("/chains/main")),
+            Source::Secondlayer => ("secondlayer", self.indexer.url("")),
         };
-        let mut project = Project::new(built("counterfoil"));
-        project.configure(&format!("[chains.main]\nkind = \"evm\"\n{key} = \"{value}\"\n{pipelines}"));
+        let (mut project, kind) =
+            (Project::new(built("counterfoil")), if self.node.is_some() { "evm" } else { "stacks" });
+        project.configure(&format!("[chains.main]\nkind = \"{kind}\"\n{key} = \"{value}\"\n{pipelines}"));
         project.environment = vec![("SINK".into(), store.sink())];
         project
     }
@@ -83,14 +98,15 @@ impl Sources {
         store.clear().await;
         let (project, server) = (
             self.project(source, store, pipelines),
-            (source == Source::Upstream).then(|| self.indexer.spawn("run")),
+            matches!(source, Source::Upstream | Source::Secondlayer).then(|| self.indexer.spawn("run")),
         );
         if server.is_some() {
             self.indexer.health("main", serde_json::json!({"state": "tailing"})).await;
         }
-        self.node.take_calls();
+        let take_calls = || (source == Source::Rpc).then(|| self.node().take_calls().values().sum());
+        take_calls();
         let usage = process(project.command(&["run", "--once"])).await;
-        let rpc_calls = (source == Source::Rpc).then(|| self.node.take_calls().values().sum());
+        let rpc_calls = take_calls();
         let status = project.succeed("status --json").await.json();
         let stored =
             status["pipelines"].as_object().expect("pipelines").values().map(|pipeline| &pipeline["events"]);

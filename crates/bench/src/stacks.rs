@@ -1,15 +1,15 @@
 //! Stacks, on blocks of 20 calls and 100 events.
 
 use crate::{
-    http::{Client, json_rate},
-    measure::{built, folder_bytes, median, peak_bytes, process},
+    http::{Client, json_rate, request_rate, scattered},
+    measure::{Usage, built, folder_bytes, median, peak_bytes, process},
+    sources::{Source, Sources},
 };
 use counterfoil_sim::{
     Rng,
     stacks::{Account, Block, MARKET, Tx, contract, purchase},
 };
-use counterfoil_testkit::{Project, free_port};
-use serde_json::json;
+use counterfoil_testkit::{Kind, Project, Store, free_port};
 use std::{
     fs::File,
     io::{BufWriter, Write},
@@ -39,7 +39,7 @@ fn bodies(blocks: u64) -> impl Iterator<Item = String> {
 fn station(observer_port: u16) -> Project {
     let project = Project::new(built("counterfoil"));
     project.configure(&format!(
-        "[chains.stacks]\nkind = \"stacks\"\nobserver = \"127.0.0.1:{observer_port}\"\nindex = \"index\"\n"
+        "[chains.main]\nkind = \"stacks\"\nobserver = \"127.0.0.1:{observer_port}\"\nindex = \"index\"\n"
     ));
     project
 }
@@ -61,16 +61,37 @@ async fn push_rates() -> [f64; 2] {
     [began_at.elapsed(), bare].map(|time| PUSHED_BLOCKS as f64 / time.as_secs_f64())
 }
 
-async fn figures(blocks: u64) -> Vec<(&'static str, String)> {
-    let (project, events) = (station(free_port()), (blocks * EVENTS_PER_BLOCK) as f64);
-    let file = BufWriter::new(File::create(project.path("archive.tsv.gz")).expect("a file"));
+/// The pipeline `job`, with the marketplace's calls in `events`.
+pub fn sales_pipeline() -> String {
+    format!(
+        "[pipelines.job]\nchain = \"main\"\nsink = \"${{SINK}}\"\n[pipelines.job.tables.events]\ncontract = \"{}\"\n",
+        contract(MARKET.0)
+    )
+}
+
+/// How many of those calls `blocks` blocks have.
+pub fn sales(blocks: u64) -> u64 {
+    blocks * CALLS_PER_BLOCK - blocks / 10
+}
+
+/// An index of `blocks` blocks, and what its `import` from a gzip archive took.
+pub async fn imported(blocks: u64) -> (Sources, Usage) {
+    let indexer = station(free_port());
+    let file = BufWriter::new(File::create(indexer.path("archive.tsv.gz")).expect("a file"));
     let mut archive = flate2::write::GzEncoder::new(file, flate2::Compression::fast());
     bodies(blocks)
         .zip(1..)
         .try_for_each(|(body, id)| writeln!(archive, "{id}\t2026-01-01 00:00:00+00\t/new_block\t{body}"))
         .expect("a write");
     drop(archive.finish().expect("an archive"));
-    let import = process(project.command(&["import", "stacks", "archive.tsv.gz"])).await;
+    let import = process(indexer.command(&["import", "main", "archive.tsv.gz"])).await;
+    (Sources { node: None, indexer }, import)
+}
+
+async fn figures(blocks: u64) -> Vec<(&'static str, String)> {
+    let ((sources, import), events) = (imported(blocks).await, (blocks * EVENTS_PER_BLOCK) as f64);
+    let (project, mut store) = (&sources.indexer, Store::start(Kind::Sqlite).await);
+    let copy = sources.copy(Source::Upstream, &mut store, &sales_pipeline(), sales(blocks)).await;
     let disk_bytes = folder_bytes(&project.path("index"));
 
     let running = project.spawn("run");
@@ -87,18 +108,29 @@ async fn figures(blocks: u64) -> Vec<(&'static str, String)> {
         polls.push(began_at.elapsed());
     }
 
-    let consumer = Project::new(built("counterfoil"));
-    consumer.configure(&format!(
-        "[chains.stacks]\nkind = \"stacks\"\nupstream = \"{}\"\n[pipelines.market]\nchain = \"stacks\"\n\
-         [pipelines.market.tables.sales]\ncontract = \"{}\"\n",
-        project.url("/chains/stacks"),
-        contract(MARKET.0)
-    ));
-    let (copy, sales) =
-        (process(consumer.command(&["run", "--once"])).await, blocks * CALLS_PER_BLOCK - blocks / 10);
-    assert_eq!(consumer.succeed("status --json").await.json()["pipelines"]["market"]["events"], json!(sales));
+    let tx_id = store.query("SELECT tx_id FROM events LIMIT 1").await.concat().concat();
+    let by_id = format!("transactions/{tx_id}");
+    let routes = [
+        ("200 `events`, answers/s", "events?event_type=print&from_height=HEIGHT"),
+        ("200 `ft-transfers`", "ft-transfers?from_height=HEIGHT"),
+        ("200 `nft-transfers`", "nft-transfers?from_height=HEIGHT"),
+        ("200 `transactions`", "transactions?from_height=HEIGHT"),
+        ("200 `blocks`", "blocks?from_height=HEIGHT"),
+        ("200 `canonical` blocks", "canonical?from_height=HEIGHT"),
+        ("A block by its height", "blocks/HEIGHT"),
+        ("A transaction by its id", &by_id),
+    ];
+    let mut rates = Vec::new();
+    for (name, route) in routes {
+        let path = format!("/v1/index/{route}");
+        let request = move |number| {
+            (path.replace("HEIGHT", &(1 + scattered(number) % (blocks - 200)).to_string()), None)
+        };
+        rates.push((name, format!("{:.0}", request_rate(project.port, request).await)));
+    }
+
     let (whole, [pushed, bare]) = (|rate: f64| format!("{rate:.0}"), push_rates().await);
-    vec![
+    let figures = vec![
         ("Events", whole(events)),
         ("Pushed one at a time, blocks/s", whole(pushed)),
         ("A bare write and fsync of each body, blocks/s", whole(bare)),
@@ -106,10 +138,14 @@ async fn figures(blocks: u64) -> Vec<(&'static str, String)> {
         ("Its peak memory, MB", (import.peak_bytes.unwrap_or(0) / 1_000_000).to_string()),
         ("On disk, bytes an event, with calls and blocks", whole(disk_bytes as f64 / events)),
         ("Contract calls as JSON, rows/s", whole(json)),
-        ("Contract calls over the feed into SQLite, rows/s", whole(sales as f64 / copy.wall.as_secs_f64())),
+        (
+            "Contract calls over the feed into SQLite, rows/s",
+            whole(sales(blocks) as f64 / copy.wall.as_secs_f64()),
+        ),
         ("An empty poll of a once-busy contract, ms", format!("{:.3}", median(polls).as_secs_f64() * 1e3)),
         ("The server's peak memory, MB", (peak_bytes(running.id()).unwrap_or(0) / 1_000_000).to_string()),
-    ]
+    ];
+    [figures, rates].concat()
 }
 
 pub async fn run() {

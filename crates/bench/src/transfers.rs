@@ -10,7 +10,7 @@ use counterfoil::{
     Cursor, Stream, StreamOptions,
     evm::{EventTable, EvmChain, Portal, Rpc, TableDecoder},
 };
-use counterfoil_sim::{Chain, Node, NodeLimits, TOKEN, TRANSFER_SIGNATURE, transfers};
+use counterfoil_sim::{Chain, Node, NodeLimits, Recording, TOKEN, TRANSFER_SIGNATURE, transfers};
 use counterfoil_testkit::{Anvil, Kind, Project, Store, transfer_rows};
 use serde_json::json;
 use std::{
@@ -151,7 +151,7 @@ pub async fn portal() {
     }
 }
 
-/// A slow endpoint, the calls that the tip takes, a WebSocket's delay, and `verify`.
+/// A slow endpoint, the calls that the tip takes, a WebSocket's delay, `verify` and `import`.
 pub async fn providers() {
     let (workload, mut store) = (Workload::new(400_000).await, Store::start(Kind::Sqlite).await);
     let (node, mut comparison) = (&workload.node, Comparison::new(workload.events));
@@ -170,6 +170,7 @@ pub async fn providers() {
     };
     let indexed = config(&format!("rpc = \"{}\"\nindex = \"index\"", node.url()), 1, &TOKEN.to_string());
     indexed.succeed("run --once").await;
+    indexed.write("blocks.jsonl", Recording::text(&node.chain()));
     for _ in 0..3 {
         for (job, delay_ms) in [("Into SQLite", 0), ("With 100 ms of delay on every request", 100)] {
             node.set_limits(NodeLimits { delay: Duration::from_millis(delay_ms), ..NodeLimits::default() });
@@ -177,6 +178,10 @@ pub async fn providers() {
         }
         comparison
             .add("`verify`, against a local index", workload.time(indexed.command(&["verify", "p0"])).await);
+        let importer = config("index = \"index\"", 0, "");
+        let import =
+            importer.command(&["import", "main", &indexed.path("blocks.jsonl").display().to_string()]);
+        comparison.add("`import` of the same blocks into an index", workload.time(import).await);
     }
     comparison.print();
 

@@ -43,11 +43,8 @@ async fn undo_time(kind: Kind, rows: u64) -> Duration {
         .and_then(|sink| sink.open(Tables(vec![Probe::schema()])));
     let mut sink = sink.expect("a sink");
     let question = Question { tables: sink.profile().tables, ..Question::default() };
-    let mut stored = Checkpoint::first(
-        "undo",
-        Network { id: "bench".into(), genesis: None, ..Network::default() },
-        question,
-    );
+    let mut stored =
+        Checkpoint::first("undo", Network { id: "bench".into(), ..Network::default() }, question);
     sink.claim(&stored).await.expect("a claim");
     // The same number of commits at either size, so that the checkpoints are alike.
     let blocks = rows / PER_BLOCK;

@@ -161,11 +161,12 @@ impl Index {
         &self,
         source: S,
     ) -> Pipeline<Decoded<S, impl Decode<Records, Batch = Records> + use<S>>, IndexSink> {
-        Pipeline::new(
-            self.name(),
-            Decoded::new(source, Scope(self.0.catalog.clone())),
-            IndexSink(self.clone()),
-        )
+        Pipeline::new(self.name(), self.scoped(source), IndexSink(self.clone()))
+    }
+
+    /// `source` as that pipeline reads it.
+    pub fn scoped<S>(&self, source: S) -> Decoded<S, impl Decode<Records, Batch = Records> + use<S>> {
+        Decoded::new(source, Scope(self.0.catalog.clone()))
     }
 
     /// The index as it is now.

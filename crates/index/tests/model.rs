@@ -120,7 +120,7 @@ impl Source for Model {
     }
 
     async fn network(&self) -> Result<Network> {
-        Ok(Network { id: "toy:1".into(), genesis: None, ..Network::default() })
+        Ok(Network { id: "toy:1".into(), ..Network::default() })
     }
 
     async fn head(&self) -> Result<Head> {

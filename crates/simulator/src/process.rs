@@ -9,14 +9,12 @@ use crate::{
     truth::Truth,
     world::{Way, World},
 };
-use counterfoil_core::{
-    Decode, Decoded, Health, Pipeline, Result, Shutdown, Sink, Source, Start, records::Records,
-};
+use counterfoil_core::{Health, Pipeline, Result, Shutdown, Sink, Source, Start};
 use counterfoil_index::{Index, IndexSink, Tuning, feed::Upstream};
 use counterfoil_server::Server;
 use counterfoil_sinks::{Tables, sqlite::Sqlite};
 use parking_lot::Mutex;
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 use tokio::task::JoinSet;
 
 pub const PIPELINE: &str = "pipeline";
@@ -43,21 +41,6 @@ pub struct Stage {
     pub inspector: Mutex<Inspector>,
     /// That of the pipeline's newest run.
     pub health: Mutex<Option<Health>>,
-}
-
-/// Says of an index's source what [`Index::pipeline`] would.
-struct Everything(BTreeMap<String, String>);
-
-impl Decode<Records> for Everything {
-    type Batch = Records;
-
-    fn selections(&self) -> BTreeMap<String, String> {
-        self.0.clone()
-    }
-
-    fn decode(&self, records: Records) -> Records {
-        records
-    }
 }
 
 fn upstream(hosts: Upstreams) -> Option<Upstream> {
@@ -107,10 +90,7 @@ impl Stage {
             let index = self.index(role.host);
             index.open(None).await?;
             let way = upstream(hosts).map_or(Way::Origin, |upstream| Way::Upstream(upstream.every_block()));
-            let source = Decoded::new(
-                self.world.filling(way, &index, &mut tasks)?,
-                Everything(index.question(0).selections),
-            );
+            let source = index.scoped(self.world.filling(way, &index, &mut tasks)?);
             let (stage, checked) = (self.clone(), index.clone());
             let sink = Flaky {
                 sink: IndexSink::from(index.clone()),

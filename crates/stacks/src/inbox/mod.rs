@@ -218,7 +218,7 @@ impl Source for Inbox {
     }
 
     async fn network(&self) -> Result<Network> {
-        Ok(Network { id: KIND.into(), genesis: None, ..Network::default() })
+        Ok(Network { id: KIND.into(), ..Network::default() })
     }
 
     async fn first_height(&self) -> Result<u64> {

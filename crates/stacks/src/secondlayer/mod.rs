@@ -157,7 +157,7 @@ impl Source for Selection {
     }
 
     async fn network(&self) -> Result<Network> {
-        self.server.head().await.map(|_| Network { id: KIND.into(), genesis: None, ..Network::default() })
+        self.server.head().await.map(|_| Network { id: KIND.into(), ..Network::default() })
     }
 
     async fn first_height(&self) -> Result<u64> {
