@@ -39,8 +39,10 @@ pub async fn every_source_and_sink() {
     for kind in SINKS {
         compare("", &sources, &ways, kind, &transfers_pipeline(), 400_000).await;
     }
-    let (sources, ways) =
-        (stacks::imported(10_000).await.0, [Source::Index, Source::Upstream, Source::Secondlayer]);
+    let (sources, ways) = (
+        stacks::imported(10_000, "finality_depth = 0").await.0,
+        [Source::Index, Source::Upstream, Source::Secondlayer],
+    );
     for kind in SINKS {
         compare(" of Stacks", &sources, &ways, kind, &stacks::sales_pipeline(), stacks::sales(10_000)).await;
     }

@@ -74,9 +74,10 @@ pub fn sales(blocks: u64) -> u64 {
     blocks * CALLS_PER_BLOCK - blocks / 10
 }
 
-/// An index of `blocks` blocks, and what its `import` from a gzip archive took.
-pub async fn imported(blocks: u64) -> (Sources, Usage) {
+/// An index of `blocks` blocks, with this `option` in its chain's section, and what its `import` from a gzip archive took.
+pub async fn imported(blocks: u64, option: &str) -> (Sources, Usage) {
     let indexer = station(free_port());
+    indexer.append(option);
     let file = BufWriter::new(File::create(indexer.path("archive.tsv.gz")).expect("a file"));
     let mut archive = flate2::write::GzEncoder::new(file, flate2::Compression::fast());
     bodies(blocks)
@@ -89,7 +90,7 @@ pub async fn imported(blocks: u64) -> (Sources, Usage) {
 }
 
 async fn figures(blocks: u64) -> Vec<(&'static str, String)> {
-    let ((sources, import), events) = (imported(blocks).await, (blocks * EVENTS_PER_BLOCK) as f64);
+    let ((sources, import), events) = (imported(blocks, "").await, (blocks * EVENTS_PER_BLOCK) as f64);
     let (project, mut store) = (&sources.indexer, Store::start(Kind::Sqlite).await);
     let copy = sources.copy(Source::Upstream, &mut store, &sales_pipeline(), sales(blocks)).await;
     let disk_bytes = folder_bytes(&project.path("index"));

@@ -2,17 +2,23 @@
 
 use crate::{Batch, Error, Page, Reader, Result};
 use std::sync::Arc;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 /// Even empty pages take room, so that they cannot pile up behind a slow sink.
 const LEAST_PAGE_BYTES: usize = 256 << 10;
 
+/// Once all the readers of a process are this far ahead together, each queues only one page.
+static SHARED_ROOM_BYTES: Semaphore = Semaphore::const_new(128 << 20);
+
+/// A page, and the room that it takes in its own queue and in all of them.
+type Queued<B> = (Result<Page<B>>, OwnedSemaphorePermit, Option<SemaphorePermit<'static>>);
+
 /// A reader running on a task of its own. Dropping it drops whatever was read ahead.
 pub(crate) struct Prefetch<B> {
-    pages: mpsc::UnboundedReceiver<(Result<Page<B>>, OwnedSemaphorePermit)>,
+    pages: mpsc::UnboundedReceiver<Queued<B>>,
     /// The next page, if it has been waited for already.
-    first: Option<(Result<Page<B>>, OwnedSemaphorePermit)>,
+    first: Option<Queued<B>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -28,8 +34,10 @@ impl<B: Batch> Prefetch<B> {
                 // A page larger than the whole queue still gets through, alone.
                 let size = page.as_ref().map_or(0, |page| page.batch.size_bytes());
                 let size = size.clamp(LEAST_PAGE_BYTES, queue_bytes) as u32;
+                let shared = SHARED_ROOM_BYTES.try_acquire_many(size).ok();
+                let size = if shared.is_some() { size } else { queue_bytes as u32 };
                 let Ok(permit) = room.clone().acquire_many_owned(size).await else { return };
-                if sender.send((page, permit)).is_err() || failed {
+                if sender.send((page, permit, shared)).is_err() || failed {
                     return;
                 }
             }
@@ -48,7 +56,7 @@ impl<B: Batch> Prefetch<B> {
     pub(crate) async fn next(&mut self) -> Result<Page<B>> {
         self.ready().await;
         match self.first.take() {
-            Some((page, _room)) => page,
+            Some((page, ..)) => page,
             None => Err(Error::Refused("the source or its decoder panicked. Please report this".into())),
         }
     }

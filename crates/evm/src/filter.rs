@@ -31,12 +31,9 @@ impl Selector {
     /// Whether `log` is selected.
     #[inline]
     pub fn matches(&self, log: &Log<'_>) -> bool {
-        let topic_matches = |(place, allowed): (usize, &BTreeSet<B256>)| {
-            allowed.is_empty()
-                || log.topics.get(place).is_some_and(|topic| allowed.contains(<&B256>::from(topic)))
-        };
-        self.topics.iter().enumerate().all(topic_matches)
-            && (self.addresses.is_empty() || self.addresses.contains(log.address))
+        let topic = |place: usize| log.topics.get(place).map(<&B256>::from);
+        allows(&self.addresses, Some(log.address))
+            && self.topics.iter().enumerate().all(|(place, allowed)| allows(allowed, topic(place)))
     }
 
     /// The contracts, in words that stay the same for as long as the set does.
@@ -45,6 +42,16 @@ impl Selector {
             0 => "every contract".into(),
             _ => describe(&self.addresses),
         }
+    }
+}
+
+#[inline]
+fn allows<T: Ord>(allowed: &BTreeSet<T>, value: Option<&T>) -> bool {
+    match allowed.len() {
+        0 => true,
+        // Most sets have one value, and a test for equality needs no call.
+        1 => allowed.first() == value,
+        _ => value.is_some_and(|value| allowed.contains(value)),
     }
 }
 

@@ -116,6 +116,17 @@ async fn g1_passing_faults_are_retried_and_none_is_stored() {
     scene.catch_up().await;
 }
 
+#[tokio::test]
+async fn g12_a_long_batch_gets_through_a_provider_that_refuses_some_of_each() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(5).mine_empty(500).clone()).await;
+    let headers = Mutex::new(1..);
+    scene.node.intercept(move |method, _| {
+        let is_refused = method == "eth_getBlockByNumber" && headers.lock().unwrap().next()? % 40 == 0;
+        is_refused.then(|| Reply::Error(-32603, "internal error".into()))
+    });
+    scene.catch_up().await;
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_hang_and_an_oversized_answer_are_retried_with_less() {
     use counterfoil::{

@@ -26,6 +26,11 @@ pub(super) const SINGLE_BLOCK_ANSWER_BYTES: usize = 256 << 20;
 /// Requests in flight at once, over all pipelines of a chain.
 const CONCURRENT_REQUESTS: usize = 16;
 const FIRST_BATCH_CALLS: usize = 100;
+/// A longer wait than this is one that health should hear of.
+const LONGEST_QUIET_WAIT: Duration = Duration::from_secs(2);
+
+/// One call's result, which is `None` if it is null.
+type Outcome<T> = Result<Option<T>, Fault>;
 
 pub(super) struct Client {
     pub remote: Remote,
@@ -83,34 +88,48 @@ impl Client {
         self.remote.describe(what)
     }
 
-    /// One call's result; `None` if it is null.
-    pub async fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<Option<T>, Fault> {
+    pub async fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Outcome<T> {
         let answer = self.send(method, &[params], DIVISIBLE_ANSWER_BYTES).await?;
         self.result(&answer)
     }
 
-    /// The results of one call for each of `params`, in order, in batches as large as the endpoint takes.
+    /// The results of one call for each of `params`, in order, in batches as large as the endpoint takes. Calls that
+    /// fail among others that do not are sent again, since a long batch might otherwise never get through whole.
     pub async fn call_each<T: DeserializeOwned + Send>(
         &self,
         method: &str,
         params: &[Value],
     ) -> Result<Vec<Option<T>>, Fault> {
-        loop {
-            let calls = self.batch_calls().min(params.len()).max(1);
-            let batches: Vec<_> = params.chunks(calls).map(|params| self.batch(method, params)).collect();
-            match stream::iter(batches).buffered(4).try_concat().await {
-                Err(fault) if fault.kind == Kind::BatchTooLarge && calls > 1 => {}
-                results => return results,
+        let mut results = Vec::from_iter(params.iter().map(|_| None));
+        let mut left = Vec::from_iter(0..params.len());
+        while !left.is_empty() {
+            let (calls, asked) = (
+                self.batch_calls().min(left.len()),
+                Vec::from_iter(left.iter().map(|&place| params[place].clone())),
+            );
+            let batches = Vec::from_iter(asked.chunks(calls).map(|params| self.batch(method, params)));
+            let outcomes = match stream::iter(batches).buffered(4).try_concat().await {
+                Err(fault) if fault.kind == Kind::BatchTooLarge && calls > 1 => continue,
+                outcomes => outcomes?,
+            };
+            let is_stuck = outcomes.iter().all(Result::is_err);
+            for (place, outcome) in std::mem::take(&mut left).into_iter().zip(outcomes) {
+                match outcome {
+                    Ok(result) => results[place] = result,
+                    Err(fault) if is_stuck || fault.wait() > LONGEST_QUIET_WAIT => return Err(fault),
+                    Err(_) => left.push(place),
+                }
             }
         }
+        Ok(results)
     }
 
     async fn batch<T: DeserializeOwned>(
         &self,
         method: &str,
         params: &[Value],
-    ) -> Result<Vec<Option<T>>, Fault> {
-        self.results(&self.send(method, params, DIVISIBLE_ANSWER_BYTES).await?, params.len())
+    ) -> Result<Vec<Outcome<T>>, Fault> {
+        self.outcomes(&self.send(method, params, DIVISIBLE_ANSWER_BYTES).await?, params.len())
     }
 
     /// How many calls one request may hold.
@@ -167,33 +186,32 @@ impl Client {
     }
 
     /// The result in the answer to a single call.
-    pub fn result<'a, T: Deserialize<'a>>(&self, answer: &'a Answer) -> Result<Option<T>, Fault> {
+    pub fn result<'a, T: Deserialize<'a>>(&self, answer: &'a Answer) -> Outcome<T> {
         self.unwrap(answer, self.parse(answer)?, answer.first_id)
     }
 
-    /// The results in the answer to `calls` calls, in the order asked. A batch that is refused whole
-    /// lowers the limit on batches.
-    pub fn results<'a, T: Deserialize<'a>>(
+    /// What became of each of the `calls` calls that `answer` is to, in the order asked. A batch that is refused for
+    /// its size lowers the limit on batches.
+    pub fn outcomes<'a, T: Deserialize<'a>>(
         &self,
         answer: &'a Answer,
         calls: usize,
-    ) -> Result<Vec<Option<T>>, Fault> {
+    ) -> Result<Vec<Outcome<T>>, Fault> {
         if calls == 1 {
-            return Ok(vec![self.result(answer)?]);
+            return Ok(vec![self.result(answer)]);
         }
-        let results = self.batch_results(answer, calls);
-        let Err(fault) = &results else { return results };
-        if fault.kind == Kind::BatchTooLarge {
-            self.batch_calls.fetch_min(calls / 2, Relaxed);
-        }
-        results
+        self.batch_outcomes(answer, calls).inspect_err(|fault| {
+            if fault.kind == Kind::BatchTooLarge {
+                self.batch_calls.fetch_min(calls / 2, Relaxed);
+            }
+        })
     }
 
-    fn batch_results<'a, T: Deserialize<'a>>(
+    fn batch_outcomes<'a, T: Deserialize<'a>>(
         &self,
         answer: &'a Answer,
         calls: usize,
-    ) -> Result<Vec<Option<T>>, Fault> {
+    ) -> Result<Vec<Outcome<T>>, Fault> {
         let as_batch_fault = |fault: Fault| match fault.may_be_size() {
             true => Fault { kind: Kind::BatchTooLarge, ..fault },
             false => fault,
@@ -209,7 +227,11 @@ impl Client {
             return Err(as_batch_fault(self.refusal(answer, &error)));
         }
         replies.sort_by_key(|reply| reply.id.as_ref().and_then(Value::as_u64));
-        replies.into_iter().zip(answer.first_id..).map(|(reply, id)| self.unwrap(answer, reply, id)).collect()
+        let outcome = |(reply, id)| match self.unwrap(answer, reply, id) {
+            Err(fault) if fault.kind == Kind::BatchTooLarge => Err(fault),
+            outcome => Ok(outcome),
+        };
+        replies.into_iter().zip(answer.first_id..).map(outcome).collect()
     }
 
     fn parse<'a, T: Deserialize<'a>>(&self, answer: &'a Answer) -> Result<T, Fault> {
@@ -219,7 +241,7 @@ impl Client {
         })
     }
 
-    fn unwrap<T>(&self, answer: &Answer, reply: Reply<T>, id: u64) -> Result<Option<T>, Fault> {
+    fn unwrap<T>(&self, answer: &Answer, reply: Reply<T>, id: u64) -> Outcome<T> {
         match reply.error {
             // Filecoin says this of a height with no block.
             Some(error)

@@ -102,6 +102,11 @@ impl Fault {
         )
     }
 
+    /// How long the provider asks us to wait.
+    pub fn wait(&self) -> Duration {
+        if let Kind::SlowDown(Some(wait)) = self.kind { wait } else { Duration::ZERO }
+    }
+
     /// The decimal numbers in the provider's words, reading `10,000` and `10k` as people do.
     pub fn numbers(&self) -> Vec<u64> {
         let said = self.text.split_once(" said: ").map_or("", |(_, said)| said).to_lowercase();

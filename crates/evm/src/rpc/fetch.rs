@@ -304,10 +304,10 @@ impl Fetcher {
         let (mut logs, mut answered) = (Vec::new(), Answered::default());
         for (query, answer) in queries.iter().zip(&answers) {
             for (result, (_, heights)) in
-                client.results::<Vec<WireLog<'_>>>(answer, scopes.len())?.into_iter().zip(scopes)
+                client.outcomes::<Vec<WireLog<'_>>>(answer, scopes.len())?.into_iter().zip(scopes)
             {
                 let mut result =
-                    result.ok_or_else(|| client.fault(Kind::Broken, "sent null for a list of logs"))?;
+                    result?.ok_or_else(|| client.fault(Kind::Broken, "sent null for a list of logs"))?;
                 let last = result.iter().filter_map(WireLog::block).max_by_key(|block| block.height);
                 let cut = last.filter(|_| self.node.limits.lock().may_be_cut(result.len()));
                 answered.maybe_cut.extend(cut.map(|block| block.height));

@@ -100,6 +100,7 @@ pub struct Sqlite<W = Tables> {
     path: PathBuf,
     tables: Vec<OwnedTable>,
     state: Worker<State<W>>,
+    turn: Arc<Turn>,
 }
 
 struct State<W> {
@@ -108,7 +109,6 @@ struct State<W> {
     /// Open only while this is the pipeline's writer.
     connection: Option<Connection>,
     lock: Option<File>,
-    turn: Arc<Mutex<()>>,
 }
 
 impl<W> State<W> {
@@ -131,14 +131,13 @@ impl<W: Writer> Sqlite<W> {
     /// A sink in the file at `path`, which is created when first needed.
     pub fn new(path: impl AsRef<Path>, writer: W) -> Self {
         let tables = writer.tables().into_iter().map(|(owned, _)| owned).collect();
-        let state = State {
-            writer,
-            wal_copy: Default::default(),
-            connection: None,
-            lock: None,
+        let state = State { writer, wal_copy: Default::default(), connection: None, lock: None };
+        Self {
+            path: path.as_ref().to_owned(),
+            tables,
+            state: Worker::new(state),
             turn: turn_at(path.as_ref()),
-        };
-        Self { path: path.as_ref().to_owned(), tables, state: Worker::new(state) }
+        }
     }
 
     /// Runs `work` off the runtime's threads, and sorts its error.
@@ -146,13 +145,11 @@ impl<W: Writer> Sqlite<W> {
         &self,
         work: impl FnOnce(&mut State<W>, &Path) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let path = self.path.clone();
+        let (path, turn) = (self.path.clone(), self.turn.clone().lock_owned().await);
         self.state
             .run(move |state| {
-                let turn = state.turn.clone();
-                let turn = turn.lock();
                 let outcome = work(state, &path);
-                parking_lot::MutexGuard::unlock_fair(turn);
+                drop(turn);
                 outcome.map_err(|fault| match fault {
                     Fault::Ours(error) => error,
                     Fault::Sqlite(error) => {
@@ -165,9 +162,12 @@ impl<W: Writer> Sqlite<W> {
     }
 }
 
-/// Pipelines of one process take fair turns at a file, which SQLite's own waiting does not give them.
-fn turn_at(path: &Path) -> Arc<Mutex<()>> {
-    static TURNS: Mutex<BTreeMap<PathBuf, Weak<Mutex<()>>>> = Mutex::new(BTreeMap::new());
+/// Pipelines of one process take fair turns at a file, which SQLite's own waiting does not give them. One that
+/// waits for its turn holds no thread.
+type Turn = tokio::sync::Mutex<()>;
+
+fn turn_at(path: &Path) -> Arc<Turn> {
+    static TURNS: Mutex<BTreeMap<PathBuf, Weak<Turn>>> = Mutex::new(BTreeMap::new());
     let mut turns = TURNS.lock();
     turns.retain(|_, turn| turn.strong_count() > 0);
     let turn = turns.get(path).and_then(Weak::upgrade).unwrap_or_default();

@@ -1,14 +1,11 @@
-//! Secondlayer's list routes, and their rows as records.
+//! Secondlayer's list routes.
 
-use crate::{BlockFacts, EventEntry, FIRST_EVENT_INDEX, Filter, Kind, Selector, TransactionEntry};
-use counterfoil_core::{
-    BlockHash, Error, Position, Result,
-    records::{Header, Records},
-};
+use crate::{BlockFacts, Filter, Kind, Selector};
+use counterfoil_core::{BlockHash, Error, Result, records::Header};
 use counterfoil_net::{Method, Remote, RequestBuilder};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Map, Value};
-use std::collections::{BTreeMap, BTreeSet};
+use serde_json::Value;
+use std::collections::BTreeSet;
 
 /// The most rows that it gives at once.
 pub(super) const PAGE_ROWS: u64 = 1000;
@@ -78,104 +75,9 @@ impl BlockRow {
     }
 }
 
-fn seconds(time: Option<&str>) -> u64 {
+pub(super) fn seconds(time: Option<&str>) -> u64 {
     time.and_then(|time| chrono::DateTime::parse_from_rfc3339(time).ok())
         .map_or(0, |time| time.timestamp().max(0) as u64)
-}
-
-/// A row of `/transactions` or of `/events`.
-#[derive(Deserialize)]
-pub(super) struct Row {
-    block_height: u64,
-    block_time: Option<String>,
-    tx_id: BlockHash,
-    tx_index: u32,
-    event_index: Option<u32>,
-    #[serde(flatten)]
-    rest: Map<String, Value>,
-}
-
-impl Row {
-    /// Its record's place. Transactions and events are numbered apart.
-    pub fn position(&self) -> Position {
-        let index =
-            self.event_index.map_or(crate::FIRST_TRANSACTION_INDEX + u64::from(self.tx_index), |index| {
-                FIRST_EVENT_INDEX + u64::from(index)
-            });
-        Position { height: self.block_height, index }
-    }
-
-    pub fn timestamp(&self) -> u64 {
-        seconds(self.block_time.as_deref())
-    }
-
-    /// Adds it to the last block of `records`. `None` if it makes no sense.
-    pub fn write(mut self, records: &mut Records, scratch: &mut Vec<u8>) -> Option<()> {
-        ["cursor", "burn_block_height"].iter().for_each(|key| drop(self.rest.remove(*key)));
-        let (rest, tx_id, tx_index) = (Value::Object(self.rest), &self.tx_id.0, u64::from(self.tx_index));
-        let text = |pointer: &str| rest.pointer(pointer).and_then(Value::as_str);
-        let first_text =
-            |pointers: &[&str]| pointers.iter().find_map(|pointer| text(pointer)).unwrap_or_default();
-        if let Some(event_index) = self.event_index {
-            let kind = Kind::event_named(text("/event_type")?).ok()?;
-            let value = const_hex::decode(first_text(&["/payload/raw_value", "/value"])).ok()?;
-            let subject =
-                if kind.has_contract() { first_text(&["/asset_identifier", "/contract_id"]) } else { "" };
-            let ([sender, recipient, amount], note) = (
-                ["/sender", "/recipient", "/amount"].map(|key| first_text(&[key])),
-                first_text(&["/memo", "/payload/unlock_height", "/payload/topic"]),
-            );
-            EventEntry {
-                kind,
-                tx_id,
-                tx_index,
-                event_index: event_index.into(),
-                subject,
-                sender,
-                recipient,
-                amount,
-                note,
-                value: &value,
-            }
-            .write(records, scratch);
-            return Some(());
-        }
-        let kind = Kind::all()
-            .find(|kind| kind.is_transaction() && Some(kind.name()) == text("/tx_type"))
-            .unwrap_or(Kind::BurnchainOp);
-        let args =
-            rest.pointer("/contract_call/function_args_hex").and_then(Value::as_array).into_iter().flatten();
-        let args =
-            args.map(|arg| const_hex::decode(arg.as_str()?).ok()).collect::<Option<Vec<_>>>()?.concat();
-        let result = const_hex::decode(first_text(&["/contract_call/result_hex"])).ok()?;
-        let (contract_id, function_name) = (
-            first_text(&["/contract_call/contract_id", "/smart_contract/contract_id"]),
-            first_text(&["/contract_call/function_name"]),
-        );
-        let is_described = |(key, _): &(&String, &Value)| {
-            !["tx_type", "sender", "status", "contract_call"].contains(&key.as_str())
-        };
-        let described =
-            serde_json::to_string(&rest.as_object()?.iter().filter(is_described).collect::<BTreeMap<_, _>>())
-                .ok()?;
-        let (sender, status) = (text("/sender")?, text("/status")?);
-        (tx_index < FIRST_EVENT_INDEX - 1).then(|| {
-            TransactionEntry {
-                kind,
-                tx_id,
-                tx_index,
-                contract_id,
-                function_name,
-                sender,
-                status,
-                result: &result,
-                head: &[],
-                args: &args,
-                described: &described,
-            }
-            .write(records, scratch);
-        })
-    }
 }
 
 impl Api {

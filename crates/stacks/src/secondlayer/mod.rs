@@ -5,15 +5,16 @@
 //! Before the rows, its status says how far their types have been decoded.
 
 mod api;
+mod row;
 
 use crate::{EntrySource, Filter, KIND, Kind, Selector, StacksChain};
-use api::{Api, BlockRow, PAGE_ROWS, Row};
+use api::{Api, BlockRow, PAGE_ROWS};
 use counterfoil_core::{
     BlockHash, BlockRef, Error, Head, Network, Page, Position, Query, Reader, Result, Source, Span, Standing,
-    async_trait,
-    records::{Header, Records},
+    async_trait, records::Records,
 };
 use counterfoil_net::Remote;
+use row::Row;
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::RangeInclusive,
@@ -269,7 +270,7 @@ impl Selection {
             blocks.push(server.block(last).await?);
         }
 
-        let (mut all, mut scratch, mut named) = (Records::default(), Vec::new(), Vec::new());
+        let (mut all, mut named) = (Records::default(), Vec::new());
         let heights: BTreeSet<_> = blocks
             .iter()
             .map(|row| row.block_height)
@@ -285,17 +286,9 @@ impl Selection {
                 block.facts().begin(&header, &mut all);
                 block.facts().write(&header, &mut all);
                 named.push(header.id());
-            } else {
-                let timestamp = rows.peek().map_or(0, Row::timestamp);
-                all.push_block(
-                    &Header { height, hash: BlockHash::default(), parent_hash: None, timestamp },
-                    &[],
-                );
             }
             while let Some(row) = rows.next_if(|row| row.position().height == height) {
-                row.write(&mut all, &mut scratch).ok_or_else(|| {
-                    server.api.remote.unavailable(format!("sent a row of block {height} that makes no sense"))
-                })?;
+                row.0.blocks().for_each(|block| all.copy_block(&block, |_| true));
             }
         }
         let mut records = Records::default();
