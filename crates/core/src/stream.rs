@@ -133,7 +133,7 @@ impl<S: Source + ?Sized> Stream<S> {
         loop {
             let step = match self.gather().await {
                 Err(Error::Unanchored) if self.rewound_to.is_some() => self.follow_rewind(),
-                Ok(page) => Ok(self.deliver(page)),
+                Ok(page) => self.deliver(page),
                 Err(Error::Unanchored) => self.resolve_fork().await,
                 Err(error) => Err(error),
             };
@@ -234,11 +234,21 @@ impl<S: Source + ?Sized> Stream<S> {
         }
     }
 
-    fn deliver(&mut self, page: Page<S::Batch>) -> Step<S::Batch> {
+    fn deliver(&mut self, page: Page<S::Batch>) -> Result<Step<S::Batch>> {
+        // With no hash to anchor the page on, only finality shows that it goes on from what was read.
+        if let Some(height) = self.trail.unhashed_end_height()
+            && page.end().is_some()
+            && page.head.finalized_height() < Some(height)
+        {
+            (self.pages, self.interruption) = (None, None);
+            return Err(Error::Behind(format!(
+                "the source does not call block {height} final, as it was when it was read. Waiting for it to catch up"
+            )));
+        }
         self.trail.advance(&page);
         (self.head, self.conflict) = (Some(page.head), None);
         self.backoff.reset();
-        Step::Page(page)
+        Ok(Step::Page(page))
     }
 
     async fn check_network(&mut self) -> Result<()> {

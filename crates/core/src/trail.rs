@@ -80,6 +80,11 @@ impl Trail {
         blocks
     }
 
+    /// The height of the last block read, if that is a final one whose hash is not known.
+    pub(crate) fn unhashed_end_height(&self) -> Option<u64> {
+        self.marks.last().filter(|mark| mark.cursor.parent_hash.is_none())?.cursor.height()
+    }
+
     /// The newest place that it knows at or below `height`, with everything that was delivered before it.
     pub fn place_at(&self, height: u64) -> (Cursor, Tally) {
         let mark =

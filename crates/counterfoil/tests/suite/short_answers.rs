@@ -105,6 +105,19 @@ async fn g5_a_tip_on_a_lost_branch_does_not_become_final_by_another_backends_wor
 }
 
 #[tokio::test]
+async fn g3_a_rewound_pipeline_waits_for_a_node_that_is_stuck_on_a_lost_branch() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(300)).await;
+    scene.catch_up().await;
+    scene.project.succeed("rewind token --to 150 --yes").await;
+    let chain = scene.node.chain();
+    scene.fork(155, 10);
+    let running = scene.project.spawn("run");
+    running.logs("does not call block 150 final").await;
+    scene.node.set_chain(chain);
+    scene.caught_up().await;
+}
+
+#[tokio::test]
 async fn report_3_a_silent_cap_loses_nothing_even_where_it_cuts_inside_a_block() {
     for has_block_receipts in [true, false] {
         let crowded = transfers(300..=300, 50);
