@@ -235,14 +235,10 @@ impl<S: Source + ?Sized> Stream<S> {
     }
 
     fn deliver(&mut self, page: Page<S::Batch>) -> Result<Step<S::Batch>> {
-        // With no hash to anchor the page on, only finality shows that it goes on from what was read.
-        if let Some(height) = self.trail.unhashed_end_height()
-            && page.end().is_some()
-            && page.head.finalized_height() < Some(height)
-        {
+        if let Some(height) = self.trail.unproven_final_height(&page) {
             (self.pages, self.interruption) = (None, None);
             return Err(Error::Behind(format!(
-                "the source does not call block {height} final, as it was when it was read. Waiting for it to catch up"
+                "the source does not call block {height} final, as it did before. Waiting for it to catch up"
             )));
         }
         self.trail.advance(&page);

@@ -80,9 +80,15 @@ impl Trail {
         blocks
     }
 
-    /// The height of the last block read, if that is a final one whose hash is not known.
-    pub(crate) fn unhashed_end_height(&self) -> Option<u64> {
-        self.marks.last().filter(|mark| mark.cursor.parent_hash.is_none())?.cursor.height()
+    /// A final block that `page` may part from, though it is anchored, as a backend's does that is stuck on a lost
+    /// branch. That is the cursor's block if its hash is not known, or one past the cursor that is read again.
+    pub(crate) fn unproven_final_height<B>(&self, page: &Page<B>) -> Option<u64> {
+        let (cursor, end_height) = (self.cursor(), page.end()?.height()?);
+        let unhashed = cursor.height().filter(|_| cursor.parent_hash.is_none() && !self.marks.is_empty());
+        let ahead =
+            self.finalized.filter(|block| block.height >= cursor.next_height && !page.blocks.contains(block));
+        let height = unhashed.max(ahead.map(|block| block.height.min(end_height)));
+        height.filter(|_| page.head.finalized_height() < height)
     }
 
     /// The newest place that it knows at or below `height`, with everything that was delivered before it.
