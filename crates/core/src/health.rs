@@ -186,10 +186,7 @@ impl Health {
     /// The consumer holds everything up to the end of `trail`, but for what a backfill owes.
     pub(crate) fn verified(&self, trail: &Trail) {
         let mut facts = self.facts.lock();
-        if facts.scanned_height != trail.cursor().height() {
-            facts.news_at = Instant::now();
-        }
-        (facts.stored, facts.scanned_height) = (trail.tally(), trail.cursor().height());
+        facts.see_trail(trail);
         facts.samples.pop_front_if(|(at, ..)| at.elapsed() > RATE_WINDOW);
         if facts.samples.back().is_none_or(|(at, ..)| at.elapsed().as_secs() > 0) {
             let sample = (Instant::now(), facts.stored.events, facts.proven_height().unwrap_or(0));
@@ -220,7 +217,13 @@ impl Health {
     pub(crate) fn committed(&self, before: &Checkpoint, now: &Checkpoint) {
         if !before.backfills.is_empty() {
             self.stored(now);
-            now.backfills.is_empty().then(|| tracing::info!("{}: the backfill is done", self.name));
+            if now.backfills.is_empty() {
+                tracing::info!(
+                    "{}: the backfill is done, with {} events stored",
+                    self.name,
+                    now.trail.tally().events
+                );
+            }
         }
         if before.trail.tally() != now.trail.tally() {
             self.tell(now, None);
@@ -287,6 +290,7 @@ impl Health {
             head.tip_height = head.tip_height.max(facts.tip_height.unwrap_or(0));
         }
         facts.see(head);
+        facts.see_trail(trail);
         facts.goal_height = limit_exclusive.checked_sub(1);
         if facts.news_at.elapsed() > facts.patience && concern.is_none() {
             // A frozen source's answers bring no news, so they do not count as pages.
@@ -323,7 +327,7 @@ impl Health {
         match &reason {
             _ if state == facts.state => {}
             Some(reason) => tracing::warn!("{name}: {reason}"),
-            None if state == State::Tailing && !facts.is_growth => {
+            None if state == State::Tailing && !facts.is_growth && facts.owed_height.is_none() => {
                 let (height, events) = (facts.scanned_height.unwrap_or(0), facts.stored.events);
                 tracing::info!("{name}: caught up at block {height} with {events} events stored");
             }
@@ -348,6 +352,14 @@ impl Facts {
             per_s(self.stored.events.saturating_sub(*events)),
             per_s(self.proven_height().unwrap_or(0).saturating_sub(*height)),
         )
+    }
+
+    fn see_trail(&mut self, trail: &Trail) {
+        let scanned_height = trail.cursor().proven_height(self.tip_height);
+        if self.scanned_height != scanned_height {
+            self.news_at = Instant::now();
+        }
+        (self.stored, self.scanned_height) = (trail.tally(), scanned_height);
     }
 
     fn see_tables(&mut self, stored: &Checkpoint) {

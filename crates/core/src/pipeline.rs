@@ -198,6 +198,9 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         if !std::mem::replace(&mut self.announced, true) {
             match stored.receipt() {
                 Some(receipt) => tracing::info!("{name}: resuming from {receipt}"),
+                None if question.start_height < stored.question.start_height => {
+                    tracing::info!("{name}: starting at block {}", question.start_height)
+                }
                 None => tracing::info!("{name}: starting at block {}", stored.cursor().next_height),
             }
         }

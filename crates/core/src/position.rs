@@ -91,6 +91,14 @@ impl Cursor {
         self.next_height.checked_sub(1)
     }
 
+    /// The same, except that a start above the chain's tip proves nothing of the blocks between.
+    pub fn proven_height(self, tip_height: Option<u64>) -> Option<u64> {
+        self.height()
+            .into_iter()
+            .chain(tip_height.filter(|_| self.parent_hash.is_none() && self.next_height > 0))
+            .min()
+    }
+
     /// The block that a read from here is anchored on.
     pub fn anchor(self) -> Option<BlockRef> {
         Some(BlockRef { height: self.height()?, hash: self.parent_hash? })

@@ -149,7 +149,10 @@ impl<S: Source + ?Sized> Stream<S> {
         self.health.verified(&self.trail);
         let Some(head) = self.head else { return false };
         let limit_exclusive = self.span().limit_exclusive(&head);
-        self.health.page_handled(&self.trail, head, limit_exclusive, self.source.concern());
+        let (first, tip) = (self.trail.cursor().next_height, head.tip_height);
+        let is_early = first > tip.saturating_add(1);
+        let early = is_early.then(|| format!("the source's tip is block {tip}, and reading begins at {first}. Check the start, and the source's network"));
+        self.health.page_handled(&self.trail, head, limit_exclusive, self.source.concern().or(early));
         let is_finished = self.is_finished(head, limit_exclusive);
         self.head.take_if(|_| !is_finished);
         is_finished
@@ -238,7 +241,8 @@ impl<S: Source + ?Sized> Stream<S> {
         if let Some(height) = self.trail.unproven_final_height(&page) {
             (self.pages, self.interruption) = (None, None);
             return Err(Error::Behind(format!(
-                "the source does not call block {height} final, as it did before. Waiting for it to catch up"
+                "the source does not call block {height} final, as it did before. Waiting for it to catch up. \
+                 If it never will, `rewind` to a block that it does"
             )));
         }
         self.trail.advance(&page);

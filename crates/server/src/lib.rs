@@ -89,10 +89,10 @@ impl Server {
     }
 
     fn pipeline(&self, name: &str) -> Result<&Health, Refusal> {
-        self.pipelines
-            .iter()
-            .find(|health| health.name() == name)
-            .ok_or_else(|| Refusal::not_found("there is no such pipeline"))
+        self.pipelines.iter().find(|health| health.name() == name).ok_or_else(|| {
+            Refusal::not_found("there is no such pipeline")
+                .with("names", Vec::from_iter(self.pipelines.iter().map(Health::name)))
+        })
     }
 }
 

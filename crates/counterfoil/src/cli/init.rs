@@ -36,7 +36,7 @@ pub struct Options {
     /// The standard that it follows, in place of an ABI
     #[arg(long, value_parser = parse_standard, value_name = "erc20|erc721|erc1155")]
     standard: Option<Standard>,
-    /// The node's JSON-RPC URL [default: ${RPC_URL}, when the config is run]
+    /// The node's JSON-RPC URL [default: ${RPC_URL}]
     #[arg(long, value_name = "URL")]
     rpc: Option<String>,
     /// An event to copy; repeat for several [default: all]
@@ -177,12 +177,14 @@ pub async fn run(path: &Path, mut options: Options) -> Result<(), Exit> {
     let check = |url: &str| {
         if url.is_empty() { Ok(()) } else { Rpc::new(url).map(drop).map_err(|error| error.to_string()) }
     };
-    options.rpc =
-        options.rpc.or_else(|| ask("A node's JSON-RPC URL (or nothing, to set RPC_URL later)", check));
 
     let directory = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    let preset = config::variable("RPC_URL", &directory.join(".env")).ok();
+    if options.rpc.is_none() && preset.is_none() {
+        options.rpc = ask("A node's JSON-RPC URL (or nothing, to set RPC_URL later)", check);
+    }
     let draft = Draft::new(&options, address, directory).map_err(Mistake::new)?;
-    let start = options.start(address).await?;
+    let start = options.start(address, options.rpc.as_ref().or(preset.as_ref())).await?;
     // A URL with a password or a key stays out of the config.
     let mut secrets = String::new();
     let mut concealed = |variable: &str, url: &str, is_secret: bool| {
@@ -216,7 +218,9 @@ pub async fn run(path: &Path, mut options: Options) -> Result<(), Exit> {
         Some(Err(_)) => {
             say(format!("The file .env was left as it is. Set {variables} there, or in the environment."))
         }
-        None if rpc.is_none() => say("Set RPC_URL in the environment, or in a file .env beside it."),
+        None if rpc.is_none() && preset.is_none() => {
+            say("Set RPC_URL in the environment, or in a file .env beside it.")
+        }
         None => {}
     }
     let locator = if path == Path::new(config::DEFAULT_PATH) {
@@ -235,12 +239,12 @@ fn create(path: &Path, text: &str, mode: u32) -> std::io::Result<()> {
 
 impl Options {
     /// The value of `start_height`, with its comment.
-    async fn start(&self, address: Address) -> Result<String, Exit> {
+    async fn start(&self, address: Address, rpc: Option<&String>) -> Result<String, Exit> {
         if let Some(given) = &self.from {
             return Ok(config::parse_height(given)
                 .map_or_else(|_| Value::from(given.trim()).to_string(), |height| height.to_string()));
         }
-        let node = self.rpc.as_deref().map(Rpc::new).transpose().map_err(Mistake::new)?;
+        let node = rpc.map(|url| Rpc::new(url)).transpose().map_err(Mistake::new)?;
         let found = match node {
             Some(node) => node.deployment_height(address).await,
             None => Ok(None),
@@ -347,7 +351,7 @@ impl Draft {
              # A list of URLs gives failover. ${{NAME}} comes from the environment, or from .env.\nrpc = {rpc}\n\
              # A height, a date or \"latest\". Lower it later, and only what is missing is read.\nstart_height = {start}\n\n\
              [pipelines.{name}]\nchain = \"main\"\n\
-             # Or postgres://user@host/db, clickhouse://user@host:8123/db, or parquet:DIR.\nsink = {sink}\n\n\
+             # Or postgres://user@host/db, clickhouse://user@host:8123/db, or parquet:DIR, which keeps only events.\nsink = {sink}\n\n\
              # One table for each event. Add a table or an address at any time. A table also takes\n\
              #   where = {{ to = \"0x…\" }}   rename = {{ from = \"sender\" }}   indexes = [[\"to\"]]\n{tables}\n# Try:\n{queries}"
         )

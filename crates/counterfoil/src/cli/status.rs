@@ -20,7 +20,8 @@ struct Status {
     chain: String,
     sink: String,
     checkpoint: Option<String>,
-    start_height: u64,
+    /// `None` if only the source could tell, and it has not.
+    start_height: Option<u64>,
     last_delivered_height: Option<u64>,
     /// As stored. A running pipeline has verified more, and tells it in health.
     scanned_height: Option<u64>,
@@ -84,6 +85,7 @@ pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
         let stored = timeout(SINK_PATIENCE, load).await;
         let stored = stored.unwrap_or_else(|_| Err(Error::Unavailable("the sink does not answer".into())));
         let before = stored.as_ref().ok().and_then(|stored| Some(&stored.as_ref()?.question));
+        let mut is_start_known = true;
         let asked = match timeout(SOURCE_PATIENCE, plan.asked(before)).await {
             Ok(Ok(asked)) => asked,
             // What only the source could tell is taken to be as it was.
@@ -91,14 +93,20 @@ pub async fn show(config: &Config, json: bool) -> Result<(), Exit> {
                 for (table, start) in &mut plan.starts {
                     let stored = before.and_then(|before| Some(before.coverage.0.get(table)?.start_height));
                     let times = before.map(|before| before.start_times.clone()).unwrap_or_default();
-                    *start = Start::Height(start.known(stored, &times).or(stored).unwrap_or(0));
+                    let height = start.known(stored, &times).or(stored);
+                    is_start_known &= height.is_some();
+                    *start = Start::Height(height.unwrap_or(0));
                 }
                 plan.asked(before).await.map_err(|error| config.failure(&spec.name, error))?
             }
         };
         let status =
             Status::new(&asked, stored, &seen[&spec.chain], |error| config.failure(&spec.name, error));
-        Ok((spec.name.clone(), Status { chain: spec.chain.clone(), sink: spec.sink.to_string(), ..status }))
+        let start_height = status.start_height.filter(|_| is_start_known);
+        Ok((
+            spec.name.clone(),
+            Status { chain: spec.chain.clone(), sink: spec.sink.to_string(), start_height, ..status },
+        ))
     };
     let pipelines: BTreeMap<_, _> = join_all(config.pipelines.iter().map(of_pipeline))
         .await
@@ -130,7 +138,7 @@ impl Status {
     ) -> Self {
         let (network, head) = seen.clone().unzip();
         let of_source = Self {
-            start_height: asked.start_height,
+            start_height: Some(asked.start_height),
             tip_height: head.map(|head| head.tip_height),
             finalized_height: head.and_then(|head| head.finalized_height()),
             ..Self::default()
@@ -167,7 +175,7 @@ impl Status {
         Self {
             checkpoint: tally.last.map(|receipt| receipt.to_string()),
             last_delivered_height: tally.last.map(|receipt| receipt.height),
-            scanned_height: stored.whole_height(),
+            scanned_height: stored.whole_height().min(stored.cursor().proven_height(of_source.tip_height)),
             finalized_height: of_source
                 .finalized_height
                 .max(stored.trail.finalized().map(|block| block.height)),
@@ -195,7 +203,7 @@ impl Status {
         );
         say(format!(
             "  heights     start {}, scanned {scanned}, finalized {finalized}, tip {tip}",
-            self.start_height
+            shown(self.start_height, "unknown")
         ));
         for (table, TableStatus { action, reason }) in &self.tables {
             say(format!(

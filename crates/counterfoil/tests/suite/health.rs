@@ -178,3 +178,18 @@ async fn a_signal_ends_a_run_well_even_while_the_node_hangs() {
         running.finish().await.expect(0, &[]);
     }
 }
+
+#[tokio::test]
+async fn g6_a_start_above_the_tip_claims_no_block_that_the_chain_lacks() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(20)).await;
+    scene.pipeline_option("start_height = 30");
+    let running = scene.project.spawn("run");
+    scene
+        .project
+        .health("token", json!({"state": "source_behind", "scanned_height": 20, "tip_height": 20}))
+        .await;
+    running.logs("reading begins at 30").await;
+    assert_eq!(scene.status().await["scanned_height"], 20);
+    scene.mine(15);
+    scene.project.health("token", json!({"state": "tailing", "scanned_height": 35})).await;
+}

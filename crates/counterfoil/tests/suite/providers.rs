@@ -127,6 +127,17 @@ async fn g12_a_long_batch_gets_through_a_provider_that_refuses_some_of_each() {
     scene.catch_up().await;
 }
 
+#[tokio::test]
+async fn g12_many_headers_get_through_a_provider_that_refuses_every_few_requests_whole() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(5).mine_empty(500).clone()).await;
+    let headers = Mutex::new(1..);
+    scene.node.intercept(move |method, _| {
+        let is_refused = method == "eth_getBlockByNumber" && headers.lock().unwrap().next()? % 150 == 0;
+        is_refused.then(|| Reply::Http(429, String::new()))
+    });
+    scene.catch_up().await;
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_hang_and_an_oversized_answer_are_retried_with_less() {
     use counterfoil::{

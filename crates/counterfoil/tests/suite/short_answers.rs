@@ -8,9 +8,12 @@ use counterfoil::primitives::{Address, U256};
 use counterfoil_sim::{Chain, NodeLimits, Reply, TOKEN, transfer, transfers};
 use counterfoil_testkit::{Kind, seeded};
 use serde_json::{Value, json};
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 #[tokio::test]
@@ -74,6 +77,22 @@ async fn report_2_a_backend_that_lags_loses_nothing_where_a_table_takes_several_
         _ => Some(Reply::Error(-32602, "too many addresses".into())),
     });
     assert!(scene.project.succeed("run --once").await.stderr.contains("with 2 events"));
+}
+
+#[tokio::test]
+async fn report_2_a_tip_that_falls_below_a_range_in_flight_does_no_harm() {
+    // Each answer is as long as the longest, and so is cut back. Every range then leaves a remainder.
+    let scene = Scene::new(Kind::Sqlite, Chain::new(1).mine(300, &transfers(5..=5, 20)).clone()).await;
+    let (slow, tips) = (Arc::new(scene.node.chain().orphan(295).clone()), Mutex::new(0..20));
+    scene.node.set_limits(NodeLimits {
+        span_blocks: 3,
+        delay: Duration::from_millis(5),
+        ..NodeLimits::default()
+    });
+    scene.node.intercept(move |_, params| {
+        (params[0] == "latest" && tips.lock().unwrap().next()? % 2 == 1).then(|| Reply::From(slow.clone()))
+    });
+    scene.follow().await;
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 //! the tip a header counts only once parents' hashes lead to it from a block that such a backend cannot have.
 
 use super::{
+    client::BATCHES_IN_FLIGHT,
     fault::Kind,
     node::{Node, View},
 };
@@ -25,19 +26,21 @@ impl Node {
         })
     }
 
-    /// The headers at `heights`, which ascend to the tip at most. Those in doubt come from the view's branch.
+    /// The headers at `heights`, which ascend. Those in doubt come from the view's branch.
     pub async fn headers_in(&self, view: &View, heights: &[u64]) -> Result<Vec<Header>> {
         let first_doubtful = self.first_doubtful_height(view);
         let (old, doubtful) = heights.split_at(heights.partition_point(|height| *height < first_doubtful));
         let mut headers = self.headers(old).await?;
         for run in Vec::from_iter(doubtful.chunk_by(|low, high| high - low <= LOST_BRANCH_BLOCKS)) {
             let branch = self.branch(view, run[0]..=run[run.len() - 1]).await?;
-            headers.extend(run.iter().map(|height| branch[(height - run[0]) as usize]));
+            for height in run {
+                headers.push(*branch.get((height - run[0]) as usize).ok_or(Error::Unanchored)?);
+            }
         }
         Ok(headers)
     }
 
-    /// The headers at `heights`, which end at the tip at most, on the branch of the view's finalized block.
+    /// The headers at `heights`, as far as the tip, on the branch of the view's finalized block.
     pub async fn branch(&self, view: &View, heights: RangeInclusive<u64>) -> Result<Vec<Header>> {
         let (first, last, first_doubtful) =
             (*heights.start(), *heights.end(), self.first_doubtful_height(view));
@@ -73,22 +76,21 @@ impl Node {
         heights: RangeInclusive<u64>,
         mut hash: Option<BlockHash>,
     ) -> Result<Vec<Header>> {
-        let (mut branch, mut refetched) = (Vec::new(), false);
+        let mut branch = Vec::new();
         for height in heights.clone().rev() {
-            let header = loop {
-                match recent.get(&height) {
-                    Some(header) if hash.is_none_or(|hash| hash == header.hash) => break *header,
-                    Some(_) if refetched => return Err(Error::Unanchored),
-                    stale => {
-                        // Below a replaced block, any may have been replaced.
-                        refetched = stale.is_some();
-                        let wanted =
-                            (*heights.start()..=height).filter(|at| refetched || !recent.contains_key(at));
-                        let fetched = self.headers(&Vec::from_iter(wanted)).await?;
-                        recent.extend(fetched.into_iter().map(|header| (header.height, header)));
-                    }
-                }
-            };
+            let is_replaced = |header: &Header| hash.is_some_and(|hash| hash != header.hash);
+            if recent.get(&height).is_some_and(is_replaced) {
+                // Below a replaced block, any may have been replaced.
+                *recent = recent.split_off(&(height + 1));
+            }
+            if !recent.contains_key(&height) {
+                // A batch at a time, so that a failure loses little.
+                let missing = (*heights.start()..=height).rev().filter(|at| !recent.contains_key(at));
+                let wanted = Vec::from_iter(missing.take(self.client.batch_calls().max(BATCHES_IN_FLIGHT)));
+                recent.extend(self.headers(&wanted).await?.into_iter().map(|header| (header.height, header)));
+            }
+            let header =
+                *recent.get(&height).filter(|header| !is_replaced(header)).ok_or(Error::Unanchored)?;
             hash = header.parent_hash;
             branch.push(header);
         }

@@ -5,7 +5,7 @@ use super::{
     fault::{Fault, Kind},
     socket::Socket,
 };
-use counterfoil_core::Result;
+use counterfoil_core::{Error, Result};
 use counterfoil_net::{Method, Pace, Remote, Trouble, Turn};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -25,6 +25,7 @@ pub(super) const DIVISIBLE_ANSWER_BYTES: usize = 24 << 20;
 pub(super) const SINGLE_BLOCK_ANSWER_BYTES: usize = 256 << 20;
 /// Requests in flight at once, over all pipelines of a chain.
 const CONCURRENT_REQUESTS: usize = 16;
+pub(super) const BATCHES_IN_FLIGHT: usize = 4;
 const FIRST_BATCH_CALLS: usize = 100;
 /// A longer wait than this is one that health should hear of.
 const LONGEST_QUIET_WAIT: Duration = Duration::from_secs(2);
@@ -68,7 +69,14 @@ impl Client {
         );
         let socket =
             as_http.is_some().then(|| (Socket::new(endpoint.clone(), announced_at.clone()), timeout));
-        let mut remote = Remote::new("node", as_http.as_ref().unwrap_or(&endpoint.url), timeout)?;
+        let url = as_http.as_ref().unwrap_or(&endpoint.url).trim();
+        if !url.to_ascii_lowercase().starts_with("http") {
+            let cause = if url.is_empty() { "is empty, and " } else { "" };
+            return Err(Error::Refused(format!(
+                "the node's URL {cause}must start with http://, https://, ws:// or wss://"
+            )));
+        }
+        let mut remote = Remote::new("node", url, timeout)?;
         endpoint.headers.iter().try_for_each(|(name, value)| remote.add_header(name, value))?;
         let batch_calls =
             endpoint.max_rps.map_or(FIRST_BATCH_CALLS, |rate| FIRST_BATCH_CALLS.min(rate.max(1) as usize));
@@ -108,15 +116,15 @@ impl Client {
                 Vec::from_iter(left.iter().map(|&place| params[place].clone())),
             );
             let batches = Vec::from_iter(asked.chunks(calls).map(|params| self.batch(method, params)));
-            let outcomes = match stream::iter(batches).buffered(4).try_concat().await {
+            let outcomes = match stream::iter(batches).buffered(BATCHES_IN_FLIGHT).try_concat().await {
                 Err(fault) if fault.kind == Kind::BatchTooLarge && calls > 1 => continue,
                 outcomes => outcomes?,
             };
-            let is_stuck = outcomes.iter().all(Result::is_err);
+
             for (place, outcome) in std::mem::take(&mut left).into_iter().zip(outcomes) {
                 match outcome {
                     Ok(result) => results[place] = result,
-                    Err(fault) if is_stuck || fault.wait() > LONGEST_QUIET_WAIT => return Err(fault),
+
                     Err(_) => left.push(place),
                 }
             }
@@ -124,12 +132,17 @@ impl Client {
         Ok(results)
     }
 
+    /// Fails unless some of the calls succeed, and the others may soon be sent again.
     async fn batch<T: DeserializeOwned>(
         &self,
         method: &str,
         params: &[Value],
     ) -> Result<Vec<Outcome<T>>, Fault> {
-        self.outcomes(&self.send(method, params, DIVISIBLE_ANSWER_BYTES).await?, params.len())
+        let outcomes =
+            self.outcomes(&self.send(method, params, DIVISIBLE_ANSWER_BYTES).await?, params.len())?;
+        let is_stuck = outcomes.iter().all(Result::is_err);
+        let mut faults = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+        faults.find(|fault| is_stuck || fault.wait() > LONGEST_QUIET_WAIT).cloned().map_or(Ok(outcomes), Err)
     }
 
     /// How many calls one request may hold.

@@ -156,7 +156,11 @@ impl Fetcher {
     ) -> Result<(Records, u64)> {
         let (mut records, mut next) = (Records::default(), first);
         for _ in 0..CALLS_PER_PAGE {
-            let (logs, end) = self.some_logs(next, last, view, window).await?;
+            let (logs, end) = match self.some_logs(next, last, view, window).await {
+                // What has come is kept. If the fault lasts, the next page meets it.
+                Err(Error::Unavailable(_)) if next > first => break,
+                some => some?,
+            };
             records.append(logs);
             next = end + 1;
             if next > last || records.size_bytes() >= PAGE_BYTES {

@@ -142,6 +142,11 @@ impl Node {
             Err(Fault { kind: Kind::Denied, text }) if !self.has_answered.load(Relaxed) => {
                 return Err(Error::Refused(format!("{text}. Check the RPC URL and its key")));
             }
+            Err(Fault { kind: Kind::Broken | Kind::Refused, text }) if !self.has_answered.load(Relaxed) => {
+                return Err(Error::Unavailable(format!(
+                    "{text}. Check that it is up, and that this is its JSON-RPC URL"
+                )));
+            }
             Err(fault) => return Err(fault.into()),
         };
         self.has_answered.store(true, Relaxed);

@@ -14,12 +14,19 @@ const LINKED_BLOCKS: u64 = 256;
 /// A backfill of more calls than this is worth a warning.
 const MANY_CALLS: u64 = 20_000;
 
+struct Range {
+    last: u64,
+    /// The view that it was planned under. A later one may be a lagging backend's, and end below it.
+    view: View,
+    task: AbortOnDropHandle<Result<Fetched>>,
+}
+
 pub(super) struct RpcReader {
     fetcher: Arc<Fetcher>,
     /// What is left to read. Its cursor moves with each page.
     span: Span,
-    /// Consecutive ranges that begin at the cursor, each with its last height.
-    in_flight: VecDeque<(u64, AbortOnDropHandle<Result<Fetched>>)>,
+    /// Consecutive ranges that begin at the cursor.
+    in_flight: VecDeque<Range>,
     pages_read: usize,
     /// One of the node's tokens, whose count tells how many read from it.
     readers: Arc<()>,
@@ -39,16 +46,17 @@ impl RpcReader {
         }
     }
 
-    fn spawn_range(&self, first: u64, last: u64, view: View) -> (u64, AbortOnDropHandle<Result<Fetched>>) {
+    fn spawn_range(&self, first: u64, last: u64, view: View) -> Range {
         let fetcher = self.fetcher.clone();
-        (last, AbortOnDropHandle::new(tokio::spawn(async move { fetcher.range(first, last, view).await })))
+        let task = tokio::spawn(async move { fetcher.range(first, last, view).await });
+        Range { last, view, task: AbortOnDropHandle::new(task) }
     }
 
     /// Starts ranges below `limit_exclusive`, as many as may be in flight.
     fn plan(&mut self, limit_exclusive: u64, view: View) {
         // The first pages go alone, because their size is a guess.
         while self.in_flight.len() < RANGES_IN_FLIGHT.min(1 + self.pages_read * 2) {
-            let first = self.in_flight.back().map_or(self.span.after.next_height, |(last, _)| last + 1);
+            let first = self.in_flight.back().map_or(self.span.after.next_height, |range| range.last + 1);
             if first >= limit_exclusive {
                 return;
             }
@@ -58,8 +66,8 @@ impl RpcReader {
     }
 
     /// The first range in flight, if any. What it leaves unread is started next.
-    async fn next_range(&mut self, view: View) -> Result<Option<Fetched>> {
-        let Some((last, task)) = self.in_flight.pop_front() else { return Ok(None) };
+    async fn next_range(&mut self) -> Result<Option<Fetched>> {
+        let Some(Range { last, view, task }) = self.in_flight.pop_front() else { return Ok(None) };
         let fetched = task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
         *self.fetcher.window.lock() = fetched.window;
         if let Some(end) = fetched.page.blocks.last().filter(|end| end.height < last) {
@@ -91,7 +99,7 @@ impl Reader for RpcReader {
             self.plan(first_linked.min(limit_exclusive), view);
         }
 
-        let fetched = match self.next_range(view).await? {
+        let fetched = match self.next_range().await? {
             Some(fetched) => fetched,
             None if cursor.next_height < limit_exclusive && self.fetcher.is_deep => {
                 self.fetcher.proven(cursor.next_height..limit_exclusive, view).await?

@@ -62,7 +62,9 @@ impl Peer {
             Some("AUTHENTICATION_ERROR") => {
                 Error::Refused(format!("{said}. Put it in the URL, as in http://TOKEN@host:3800/chains/NAME"))
             }
-            Some("NOT_FOUND") => Error::Refused(format!("{said}. The URL should end in /chains/NAME")),
+            Some("NOT_FOUND") => Error::Refused(format!(
+                "{said}. The URL should end in /chains/NAME, with the name that the chain has in the upstream's config"
+            )),
             _ => Error::Unavailable(said),
         })
     }

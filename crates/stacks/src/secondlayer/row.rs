@@ -11,13 +11,14 @@ use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 
 /// The keys of a transaction that its record has a place for, or that are no facts of its own.
-const UNDESCRIBED: [&str; 10] = [
+const UNDESCRIBED: [&str; 11] = [
     "cursor",
     "block_height",
     "block_time",
     "burn_block_height",
     "tx_id",
     "tx_index",
+    "event_index",
     "tx_type",
     "sender",
     "status",
@@ -67,7 +68,8 @@ impl<'a> Members<'a> {
         let (tx_id, tx_index) = (self.get::<BlockHash>("tx_id")?, self.get::<u32>("tx_index")?.into());
         let mut records = Records::default();
         records.push_block(&Header { height, hash: BlockHash::default(), parent_hash: None, timestamp }, &[]);
-        match self.get::<u32>("event_index") {
+        match if self.0.contains_key("event_index") { self.get::<Option<u32>>("event_index")? } else { None }
+        {
             Some(index) => self.write_event(&tx_id.0, tx_index, index.into(), &mut records)?,
             None => self.write_transaction(&tx_id.0, tx_index, &mut records)?,
         }

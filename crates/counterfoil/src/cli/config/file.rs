@@ -209,7 +209,8 @@ fn expand(text: &str, dotenv: &Path) -> Result<String, String> {
     Ok(expanded)
 }
 
-pub(super) fn variable(name: &str, dotenv: &Path) -> Result<String, String> {
+/// A variable of the environment, or else of the file `dotenv`.
+pub fn variable(name: &str, dotenv: &Path) -> Result<String, String> {
     let place = dotenv.display();
     let mut value = std::env::var(name).ok();
     if value.is_none() && dotenv.is_file() {

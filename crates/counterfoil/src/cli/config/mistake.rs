@@ -102,7 +102,9 @@ impl From<toml::de::Error> for Mistake {
             let mut quoted = message.split('`').skip(1).step_by(2);
             let unknown = quoted.next().unwrap_or_default().to_lowercase();
             let likeness = |known: &&str| (strsim::jaro_winkler(known, &unknown) * 100.0) as u32;
-            if let Some(meant) = quoted.max_by_key(likeness).filter(|known| likeness(known) >= 80) {
+            if ["listen", "token", "cors"].contains(&unknown.as_str()) && !message.contains("`chains`") {
+                message += ". If it is the server's, it belongs above the first [section]";
+            } else if let Some(meant) = quoted.max_by_key(likeness).filter(|known| likeness(known) >= 80) {
                 message = format!("{message}. Did you mean `{meant}`?");
             }
         }

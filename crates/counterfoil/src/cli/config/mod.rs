@@ -10,7 +10,7 @@ mod tables;
 mod way;
 
 pub use chain::{ChainConfig, Family, Origin};
-pub use file::read;
+pub use file::{read, variable};
 pub use forms::{parse_height, parse_start};
 pub use mistake::Mistake;
 pub use pipeline::PipelineConfig;
@@ -60,7 +60,8 @@ impl Config {
         let text = file::read(path).map_err(|error| {
             let cure = match error.kind() {
                 std::io::ErrorKind::NotFound => {
-                    "Name a config with --config, or see `counterfoil run --help` to run without one"
+                    "Name a config with --config, or write one with `counterfoil init`. Only `run --rpc`, and `rewind` \
+                     and `reset` with --sink, work without one"
                 }
                 _ => "It must be a TOML file, saved as UTF-8",
             };
