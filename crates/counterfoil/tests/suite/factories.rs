@@ -165,10 +165,9 @@ async fn the_uniswap_example_follows_the_real_contracts_and_init_finds_their_dep
     store.converge("pools", "pool fee", swaps(&[(early, 500)])).await;
     store.converge("daily_volume", "pool total", swaps(&[(early, 1000)])).await;
 
-    let other = crate::scene::project();
-    other
-        .succeed(&format!("init --rpc {} --address {} --abi {}", anvil.url, factories[1], artifact.display()))
-        .await;
+    let mut other = crate::scene::project();
+    other.environment = vec![("RPC_URL".into(), anvil.url.clone())];
+    other.succeed(&format!("init --address {} --abi {}", factories[1], artifact.display())).await;
     assert!(std::fs::read_to_string(other.path("counterfoil.toml")).unwrap().contains("start_height = 6 "));
     other.succeed("run --once").await;
     let status = other.succeed("status --json").await.json();
