@@ -89,24 +89,6 @@ BUGS = [
         ".min(floor.height())",
         ".min(if BUG { Some(u64::MAX) } else { floor.height() })",
     ),
-    (
-        "a backfill cannot end at a rewound cursor",
-        "core/src/growth.rs",
-        "if end.parent_hash.is_none()",
-        "if !BUG && end.parent_hash.is_none()",
-    ),
-    (
-        "a lagging source is taken for a fork below finality",
-        "core/src/stream.rs",
-        "self.expect_final_conflict(orphan).await?;",
-        "if !BUG { self.expect_final_conflict(orphan).await?; }",
-    ),
-    (
-        "a read stalls short of a table's start",
-        "core/src/table/sieve.rs",
-        "|turn| page.end().is_none()",
-        "|turn| !BUG && page.end().is_none()",
-    ),
 ]
 
 

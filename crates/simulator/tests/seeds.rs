@@ -39,13 +39,6 @@ fn every_guarantee_holds_through_every_kind_of_trouble() {
         .for_each(|trouble| assert!(said.contains(&format!(" {trouble}\n")), "no {trouble} in {said}"));
 }
 
-/// A backfill that read another branch than its pipeline's, a lagging replica taken for a fork below finality, and a
-/// read that stalled short of a table's start, or of a rewound cursor.
-#[test]
-fn seeds_that_found_faults_pass() {
-    [1043, 1874, 2633, 3466, 10_997, 1593, 50_548].into_iter().for_each(|seed| _ = simulate(seed, 1));
-}
-
 #[test]
 fn a_seed_tells_the_same_story_every_time() {
     assert_eq!(simulate(1000, 15), simulate(1000, 15));

@@ -179,6 +179,20 @@ async fn g5_another_network_at_the_same_url_stops_the_pipeline() {
 }
 
 #[tokio::test]
+async fn g5_a_node_that_lags_on_a_lost_branch_is_no_fork_below_finality() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(300)).await;
+    scene.catch_up().await;
+    let chain = scene.node.chain();
+    scene.fork(70, 20);
+    let _running = scene.project.spawn("run");
+    let reason = "the source has another block 236 than the final one that was read, and does not call its own final. \
+                  Waiting for it to catch up";
+    scene.project.health("token", json!({"state": "source_behind", "reason": reason})).await;
+    scene.node.set_chain(chain);
+    assert_eq!(scene.caught_up().await["rollbacks"], 0);
+}
+
+#[tokio::test]
 async fn g5_finality_never_falls() {
     let scene = Scene::new(Kind::Sqlite, busy_chain(100)).await;
     let running = scene.follow().await;

@@ -120,11 +120,9 @@ impl Client {
                 Err(fault) if fault.kind == Kind::BatchTooLarge && calls > 1 => continue,
                 outcomes => outcomes?,
             };
-
             for (place, outcome) in std::mem::take(&mut left).into_iter().zip(outcomes) {
                 match outcome {
                     Ok(result) => results[place] = result,
-
                     Err(_) => left.push(place),
                 }
             }

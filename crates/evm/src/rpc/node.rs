@@ -135,7 +135,9 @@ impl Node {
     }
 
     pub async fn network(&self) -> Result<Network> {
-        let id = match self.client.call("eth_chainId", json!([])).await {
+        let (id, genesis) =
+            tokio::join!(self.client.call("eth_chainId", json!([])), self.optional_header(json!("0x0")));
+        let id = match id {
             Ok(Some(Quantity(id))) => id,
             Ok(None) => return Err(self.client.fault(Kind::Broken, "has no chain id").into()),
             // Later on, the same status is more likely a passing fault of the provider's.
@@ -152,7 +154,7 @@ impl Node {
         self.has_answered.store(true, Relaxed);
         // Whoever asks which chain this is has reason to doubt what was seen before.
         self.poll.lock().await.view.take_if(|view| view.polled_at.elapsed() > Duration::from_millis(20));
-        let genesis = self.optional_header(json!("0x0")).await?.filter(|header| header.height == 0);
+        let genesis = genesis?.filter(|header| header.height == 0);
         Ok(Network {
             id: format!("{}:{id}", crate::KIND),
             genesis: genesis.map(|header| header.hash),

@@ -13,6 +13,8 @@ const RANGES_IN_FLIGHT: usize = 4;
 const LINKED_BLOCKS: u64 = 256;
 /// A backfill of more calls than this is worth a warning.
 const MANY_CALLS: u64 = 20_000;
+/// While ranges are in flight, one view serves for this many intervals between polls.
+const POLLS_PER_VIEW_OF_HISTORY: u32 = 5;
 
 struct Range {
     last: u64,
@@ -91,7 +93,16 @@ impl Reader for RpcReader {
         if let Some(told_of) = self.told_of.take() {
             node.news_after(&told_of).await;
         }
-        let view = node.view().await?;
+        let view = match self.in_flight.back() {
+            // A poll would hold up the next ranges for as long as one of them takes.
+            Some(range)
+                if range.view.polled_at.elapsed()
+                    < node.options.poll_interval * POLLS_PER_VIEW_OF_HISTORY =>
+            {
+                range.view
+            }
+            _ => node.view().await?,
+        };
         let (cursor, limit_exclusive) = (self.span.after, self.span.limit_exclusive(&view.head()));
         let first_unfinalized = view.finalized.map_or(0, |block| block.height + 1);
         let first_linked = first_unfinalized.max((view.tip.height + 1).saturating_sub(LINKED_BLOCKS));
