@@ -11,6 +11,7 @@ use counterfoil_sim::{
 use counterfoil_testkit::{Kind, seeded, transfer_rows};
 use serde_json::{Value, json};
 use std::{
+    ops::RangeInclusive,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -129,12 +130,12 @@ async fn an_earlier_start_reads_only_the_blocks_before_the_old_one() {
     assert_eq!(*highest.lock().unwrap(), 499);
 }
 
-/// Adds a table `copy` of the same transfers from `start_height`, and checks it after a run.
-async fn catch_up_with_copy(scene: &Scene, start_height: u64) {
+/// Adds a table `copy` of the same transfers from the first of `heights`. After a run it must have theirs.
+async fn expect_copy(scene: &Scene, heights: RangeInclusive<u64>) {
     let section = transfers_section().replace("dex.tables.transfers", "token.tables.copy");
-    scene.project.append(&format!("{section}start_height = {start_height}\n"));
-    scene.catch_up().await;
-    let copied = scene.expected().into_iter().filter(|row| row[0].parse::<u64>().unwrap() >= start_height);
+    scene.project.append(&format!("{section}start_height = {}\n", heights.start()));
+    scene.project.succeed("run --once").await;
+    let copied = scene.expected().into_iter().filter(|row| heights.contains(&row[0].parse().unwrap()));
     assert_eq!(scene.store.query("SELECT count(*) FROM copy").await, [[copied.count().to_string()]]);
 }
 
@@ -143,15 +144,15 @@ async fn a_backfill_can_end_at_a_rewound_cursor() {
     let scene = Scene::new(Kind::Sqlite, busy_chain(300)).await;
     scene.catch_up().await;
     scene.project.succeed("rewind token --to 150 --yes").await;
-    scene.node.change(|chain| chain.orphan(150).finality_depth = Some(0));
-    catch_up_with_copy(&scene, 0).await;
+    scene.pipeline_option("end_height = 150");
+    expect_copy(&scene, 0..=150).await;
 }
 
 #[tokio::test]
 async fn a_table_may_start_after_an_unfinalized_block_whose_hash_the_index_lacks() {
     let scene = Scene::new(Kind::Sqlite, busy_chain(10).mine_empty(600).mine(10, &busy()).clone()).await;
     scene.chain_option("finality_depth = 615\nindex = \"index\"");
-    catch_up_with_copy(&scene, 50).await;
+    expect_copy(&scene, 50..=620).await;
 }
 
 async fn a_long_list_of_addresses_grows_and_may_not_shrink(kind: Kind) {
