@@ -240,9 +240,10 @@ async fn retry_after_is_obeyed() {
     });
     tokio::spawn(axum::serve(listener, refuse).into_future());
     let _running = scene.project.spawn("run");
-    let [first, second] = counterfoil_testkit::eventually(async || {
+    // The first two requests go together.
+    let [first, _, third] = counterfoil_testkit::eventually(async || {
         asked_at.lock().unwrap().first_chunk().copied().ok_or("it has not asked again".into())
     })
     .await;
-    assert!((second - first).as_secs() >= 2);
+    assert!((third - first).as_secs() >= 2);
 }
