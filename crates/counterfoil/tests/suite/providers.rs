@@ -116,26 +116,24 @@ async fn g1_passing_faults_are_retried_and_none_is_stored() {
     scene.catch_up().await;
 }
 
-#[tokio::test]
-async fn g12_a_long_batch_gets_through_a_provider_that_refuses_some_of_each() {
+/// Catches up over a long quiet stretch, while one header in `period` gets a `refusal`.
+async fn catch_up_with_headers_refused(period: u32, refusal: fn() -> Reply) {
     let scene = Scene::new(Kind::Sqlite, busy_chain(5).mine_empty(500).clone()).await;
     let headers = Mutex::new(1..);
     scene.node.intercept(move |method, _| {
-        let is_refused = method == "eth_getBlockByNumber" && headers.lock().unwrap().next()? % 40 == 0;
-        is_refused.then(|| Reply::Error(-32603, "internal error".into()))
+        (method == "eth_getBlockByNumber" && headers.lock().unwrap().next()? % period == 0).then(refusal)
     });
     scene.catch_up().await;
 }
 
 #[tokio::test]
+async fn g12_a_long_batch_gets_through_a_provider_that_refuses_some_of_each() {
+    catch_up_with_headers_refused(40, || Reply::Error(-32603, "internal error".into())).await;
+}
+
+#[tokio::test]
 async fn g12_many_headers_get_through_a_provider_that_refuses_every_few_requests_whole() {
-    let scene = Scene::new(Kind::Sqlite, busy_chain(5).mine_empty(500).clone()).await;
-    let headers = Mutex::new(1..);
-    scene.node.intercept(move |method, _| {
-        let is_refused = method == "eth_getBlockByNumber" && headers.lock().unwrap().next()? % 150 == 0;
-        is_refused.then(|| Reply::Http(429, String::new()))
-    });
-    scene.catch_up().await;
+    catch_up_with_headers_refused(150, || Reply::Http(429, String::new())).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
