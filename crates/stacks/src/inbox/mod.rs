@@ -26,6 +26,8 @@ const SCHEMA: &str = "CREATE TABLE blocks (arrival INTEGER PRIMARY KEY AUTOINCRE
     parent_hash BLOB NOT NULL, burn_height INTEGER NOT NULL, records BLOB NOT NULL)";
 const PAGE_BYTES: usize = 4 << 20;
 const MOST_PAGE_BLOCKS: u64 = 4096;
+/// This much room is kept for the next pushes.
+const MOST_FREE_PAGES: u32 = 128;
 const WAIT: Duration = Duration::from_millis(500);
 
 /// A durable inbox of pushed blocks, and the source of the one index that it feeds. Clones share it.
@@ -51,6 +53,17 @@ fn failure(path: &Path, error: &rusqlite::Error) -> Error {
             | ErrorCode::OutOfMemory,
         ) => Error::Unavailable(text),
         _ => Error::Damaged(format!("{text}. Check its permissions, or restore it from a backup")),
+    }
+}
+
+/// Shrinks the file after a backlog or an import.
+fn give_back_room(connection: &Connection) -> rusqlite::Result<()> {
+    let free_pages: u32 = connection.pragma_query_value(None, "freelist_count", |row| row.get(0))?;
+    // It frees one page for each row that is read of it.
+    if free_pages > MOST_FREE_PAGES {
+        connection.pragma_query(None, "incremental_vacuum", |_| Ok(()))
+    } else {
+        Ok(())
     }
 }
 
@@ -262,9 +275,7 @@ impl Source for Inbox {
                 settled.iter().try_for_each(|node| {
                     tx.prepare_cached("DELETE FROM blocks WHERE arrival = ?")?.execute([node.row]).map(drop)
                 })?;
-                if settled.len() > 1000 {
-                    tx.execute_batch("PRAGMA incremental_vacuum")?;
-                }
+                give_back_room(&tx)?;
                 tx.commit()
             });
             connection.execute_batch("PRAGMA synchronous = FULL").and(removed)?;

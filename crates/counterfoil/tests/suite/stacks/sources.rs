@@ -132,3 +132,15 @@ async fn an_archive_hands_over_to_live_pushes() {
     station.push(&pushes[half + 10..]).await;
     converge(&station.store, &chain).await;
 }
+
+#[tokio::test]
+async fn the_inbox_gives_back_the_room_of_blocks_that_the_index_holds_for_good() {
+    let (chain, station) = (extended(&mut seeded(), &[], &[200; 20]), Station::new(Kind::Sqlite, "").await);
+    station.project.edit("[pipelines.market]", "finality_depth = 0\n[pipelines.market]");
+    station.project.write("all.tsv.gz", archive(&chain, "\n"));
+    station.project.succeed("import stacks all.tsv.gz").await;
+    assert!(
+        station.project.path("index/inbox.db").metadata().unwrap().len() < 2 << 20,
+        "the blocks took 5 MB"
+    );
+}
