@@ -47,10 +47,19 @@ impl Segment {
         format!("{:012}-{:012}-{}.segment", self.extent.heights.start, self.extent.heights.end - 1, self.id)
     }
 
-    /// Writes `bytes`, which are this segment's blocks, in frames of about `frame_bytes`.
-    pub fn write(&self, folder: &Path, bytes: &[u8], frame_bytes: usize) -> io::Result<()> {
+    /// Writes the blocks in `bytes`, of which there is at least one, in frames of about `frame_bytes`.
+    pub fn write(
+        folder: &Path,
+        id: u64,
+        first_ordinal: u64,
+        bytes: &[u8],
+        frame_bytes: usize,
+    ) -> io::Result<Self> {
+        let heights = blocks(bytes).map(|block| block.header.height..block.header.height + 1);
+        let heights = heights.reduce(|first, last| first.start..last.end).expect("a block");
+        let mut segment = Self { id, extent: Extent { heights, ordinals: first_ordinal..first_ordinal } };
         let (draft, (frame, packed, table)) =
-            (Draft::create(&folder.join(self.file_name()))?, Default::default());
+            (Draft::create(&folder.join(segment.file_name()))?, Default::default());
         let compressor = Compressor::new(COMPRESSION_LEVEL)?;
         let mut out = FrameWriter { draft, compressor, frame, packed, table, records: 0, end_offset: 0 };
         for block in blocks(bytes) {
@@ -67,7 +76,8 @@ impl Segment {
             }
         }
         out.flush()?;
-        out.draft.finish(&out.table, MAGIC)
+        segment.extent.ordinals.end += u64::from(out.records);
+        out.draft.finish(&out.table, MAGIC).map(|()| segment)
     }
 }
 

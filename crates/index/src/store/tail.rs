@@ -19,33 +19,34 @@ pub(crate) struct Chunk {
     pub postings: Vec<u64>,
 }
 
-/// What `bytes`, which hold at least one block, cover, and each block as a frame.
-pub(crate) fn survey(bytes: &[u8], first_ordinal: u64) -> (Extent, Vec<Frame>) {
+/// What `bytes`, which hold at least one block, cover; each block as a frame; and their sorted postings.
+///
+/// It is all one pass, since a segment's worth of records does not fit in a cache.
+pub(crate) fn survey(
+    bytes: &[u8],
+    first_ordinal: u64,
+    catalog: &dyn Catalog,
+) -> (Extent, Vec<Frame>, Vec<u64>) {
     let (mut rest, mut frames, mut records) = (bytes, Vec::new(), 0);
+    let (mut postings, mut terms) = (Vec::with_capacity(bytes.len() / 40), Vec::new());
     while let Some(block) = Block::split_off(&mut rest) {
         frames.push(Frame {
             last_height: block.header.height,
-            records_before: records,
+            records_before: records as u32,
             end_offset: (bytes.len() - rest.len()) as u32,
         });
-        records += block.records().count() as u32;
-    }
-    let heights = frames[0].last_height..frames[frames.len() - 1].last_height + 1;
-    (Extent { heights, ordinals: first_ordinal..first_ordinal + u64::from(records) }, frames)
-}
-
-/// The sorted postings of the records in `bytes`.
-pub(crate) fn postings(bytes: &[u8], catalog: &dyn Catalog) -> Vec<u64> {
-    let (mut postings, mut terms) = (Vec::with_capacity(bytes.len() / 40), Vec::new());
-    for (record, place) in super::blocks(bytes).flat_map(|block| block.records()).zip(0u64..) {
-        assert!(place >> PLACE_BITS == 0, "a chunk's size bounds its records");
-        terms.clear();
-        catalog.terms(record, &mut terms);
-        postings.extend(terms.iter().map(|term| term.key() << PLACE_BITS | place));
+        for record in block.records() {
+            assert!(records >> PLACE_BITS == 0, "a chunk's size bounds its records");
+            terms.clear();
+            catalog.terms(record, &mut terms);
+            postings.extend(terms.iter().map(|term| term.key() << PLACE_BITS | records));
+            records += 1;
+        }
     }
     postings.sort_unstable();
     postings.dedup();
-    postings
+    let heights = frames[0].last_height..frames[frames.len() - 1].last_height + 1;
+    (Extent { heights, ordinals: first_ordinal..first_ordinal + records }, frames, postings)
 }
 
 /// Adds the blocks in `bytes`, whose first record has `first_ordinal`, to `tail`.
@@ -64,8 +65,8 @@ pub(crate) fn extend(
         }) {
             (bytes, first_ordinal) = ([&last.bytes[..], &bytes].concat(), last.extent.ordinals.start);
         }
-        let (extent, frames) = survey(&bytes, first_ordinal);
+        let (extent, frames, postings) = survey(&bytes, first_ordinal, catalog);
         first_ordinal = extent.ordinals.end;
-        tail.push(Arc::new(Chunk { extent, frames, postings: postings(&bytes, catalog), bytes }));
+        tail.push(Arc::new(Chunk { extent, frames, postings, bytes }));
     }
 }

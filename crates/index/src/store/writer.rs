@@ -186,22 +186,25 @@ impl Writer {
 
     /// Writes the blocks in `bytes` as a segment and its run, side by side.
     fn seal(&mut self, bytes: &[u8], first_ordinal: u64) -> Result<(Segment, Arc<Run>)> {
-        let (segment, run_id) = (
-            Segment { id: self.take_file_id(), extent: tail::survey(bytes, first_ordinal).0 },
-            self.take_file_id(),
-        );
+        let (segment_id, run_id) = (self.take_file_id(), self.take_file_id());
         let (folder, frame_bytes) = (&self.folder, self.tuning.frame_bytes);
-        let (written, run) = std::thread::scope(|scope| {
-            let written = scope.spawn(|| segment.write(&folder.join(SEGMENTS), bytes, frame_bytes));
+        let written = std::thread::scope(|scope| {
+            let segment = scope.spawn(|| {
+                Segment::write(&folder.join(SEGMENTS), segment_id, first_ordinal, bytes, frame_bytes)
+            });
+            let (extent, _, postings) = tail::survey(bytes, first_ordinal, &*self.catalog);
             let unpack = |posting: u64| (posting >> PLACE_BITS, first_ordinal + posting % (1 << PLACE_BITS));
-            let postings = tail::postings(bytes, &*self.catalog).into_iter().map(unpack);
-            let run = Run::write(&folder.join(DIRECTORY), run_id, segment.extent.clone(), postings);
-            (written.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), run)
+            let run = Run::write(&folder.join(DIRECTORY), run_id, extent, postings.into_iter().map(unpack));
+            (segment.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), run)
         });
-        match written.and(run) {
-            Ok(run) => Ok((segment, Arc::new(run))),
-            Err(error) => {
-                self.remove_files([&segment], [run_id]);
+        match written {
+            (Ok(segment), Ok(run)) => Ok((segment, Arc::new(run))),
+            (Ok(segment), Err(error)) => {
+                self.remove_files([&segment], []);
+                Err(file_error(folder, &error))
+            }
+            (Err(error), _) => {
+                self.remove_files([], [run_id]);
                 Err(file_error(folder, &error))
             }
         }
