@@ -2,14 +2,14 @@
 
 use crate::{
     config::{Config, LATEST, Layout, MAIN, SUM},
+    store::Store,
     truth::{Row, Truth, replay},
 };
 use alloy_primitives::I256;
 use counterfoil_core::{BlockRef, Checkpoint};
 use counterfoil_index::Index;
-use rusqlite::Connection;
 use serde_json::Value;
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+use std::{collections::BTreeMap, fmt::Debug};
 
 type Verdict = Result<(), String>;
 
@@ -41,56 +41,21 @@ pub fn index(index: &Index, truth: &Truth) -> Verdict {
     is_final(truth, snapshot.head.finalized)
 }
 
-/// A reader of one pipeline's database.
+/// A reader of one pipeline's tables.
 pub struct Inspector {
-    pub database: Connection,
+    pub store: Store,
     /// Where the final blocks ended at the last look.
     pub floor_height: u64,
 }
 
 impl Inspector {
-    fn query<T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>>(
-        &self,
-        sql: &str,
-    ) -> Result<Vec<T>, String> {
-        let rows = || {
-            self.database
-                .prepare_cached(sql)?
-                .query_map([], |row| row.try_into())?
-                .collect::<rusqlite::Result<_>>()
-        };
-        rows().map_err(|error| format!("{sql}: {error}"))
-    }
-
-    pub fn checkpoint(&self) -> Result<Checkpoint, String> {
-        let (state,): (String,) =
-            self.query("SELECT state FROM _counterfoil_checkpoints")?.pop().ok_or("no checkpoint")?;
-        Checkpoint::from_json(&state).map_err(|error| error.to_string())
-    }
-
-    fn rows(&self, layout: &Layout, table: usize, name: &str) -> Result<Vec<Row>, String> {
-        let (columns, value) = (layout.columns.join(", "), layout.tables[table].value_column);
-        let row = |(height, index, contract, value): (u32, u32, Arc<str>, Arc<str>)| Row {
-            table,
-            height: height.into(),
-            index: index.into(),
-            contract,
-            value,
-        };
-        Ok(self
-            .query(&format!("SELECT {columns}, {value} FROM {name} ORDER BY 1, 2"))?
-            .into_iter()
-            .map(row)
-            .collect())
-    }
-
     /// The rows are exactly those of the branch that the checkpoint names, as far as it says. Returns them.
     pub fn step(&mut self, layout: &Layout, truth: &Truth, may_go_back: bool) -> Result<Vec<Row>, String> {
-        let stored = self.checkpoint()?;
+        let stored = self.store.checkpoint()?;
         let (branch, mut held, mut right) = (truth.before(stored.cursor())?, Vec::new(), Vec::<Row>::new());
         for (table, name) in layout.tables.iter().map(|table| table.name).enumerate() {
             if stored.question.coverage.0.contains_key(name) {
-                held.extend(self.rows(layout, table, name)?);
+                held.extend(self.store.rows(layout, table, name)?);
             }
         }
         let unfilled = stored.backfills.iter().map(|backfill| (backfill.next_height, &backfill.held));
@@ -133,14 +98,14 @@ impl Inspector {
             let totals = Vec::from_iter(totals.into_iter().map(|(key, total)| (key, total.to_string())));
             same(
                 "a total",
-                &self.query(&format!("SELECT {}, total FROM {SUM} ORDER BY 1", layout.columns[2]))?,
+                &self.store.query(&format!("SELECT {}, total FROM {SUM} ORDER BY 1", layout.columns[2]))?,
                 &totals,
             )?;
         }
         if stored.question.selections.contains_key(LATEST) {
             let mut latest = Vec::from_iter(latest.into_values());
             latest.sort();
-            same("a latest row", &self.rows(layout, MAIN, LATEST)?, &latest)?;
+            same("a latest row", &self.store.rows(layout, MAIN, LATEST)?, &latest)?;
         }
         Ok(())
     }
@@ -149,9 +114,10 @@ impl Inspector {
     pub fn end(&mut self, layout: &Layout, truth: &Truth, config: &Config, height: u64) -> Verdict {
         let rows = self.step(layout, truth, true)?;
         same("a row", &rows, &replay(layout, config, &truth.canonical[..=height as usize]))?;
-        let Some(hook) = self.checkpoint()?.question.hooks.into_values().next() else { return Ok(()) };
+        let Some(hook) = self.store.checkpoint()?.question.hooks.into_values().next() else { return Ok(()) };
         let mut known = Vec::new();
         for (id, body) in self
+            .store
             .query::<(String, String)>("SELECT id, body FROM _counterfoil_outbox ORDER BY sequence, place")?
         {
             let message: Value = body.parse().expect("JSON");

@@ -37,6 +37,8 @@ pub struct Scope {
 pub struct Config {
     /// The first is always there.
     pub tables: [Option<Scope>; 3],
+    /// Whether its sink can have the next three.
+    pub has_sql: bool,
     pub has_sum: bool,
     pub has_latest: bool,
     pub has_hook: bool,
@@ -61,8 +63,8 @@ impl Config {
             (scope @ None, _) => {
                 *scope = Some(Scope { start_height: fate.number(1..=tip_height + 2), contracts: 1 })
             }
-            (Some(_), 0) if table == MAIN => self.has_sum = true,
-            (Some(_), 1) if table == MAIN => self.has_latest = true,
+            (Some(_), 0) if table == MAIN && self.has_sql => self.has_sum = true,
+            (Some(_), 1) if table == MAIN && self.has_sql => self.has_latest = true,
             (Some(scope), 0..=2) => {
                 scope.contracts = layout.tables[table].contracts.as_ref().map_or(1, Vec::len)
             }

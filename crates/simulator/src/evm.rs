@@ -25,6 +25,7 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 use tokio::task::JoinSet;
 
 const POOLS: u64 = 8;
+const PORTAL: &str = "http://node/datasets/sim";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const PORTAL_QUIRKS: &[PortalQuirk] = {
     use PortalQuirk::*;
@@ -107,17 +108,20 @@ impl Evm {
             let options = RpcOptions { poll_interval: POLL_INTERVAL, ..RpcOptions::default() };
             Rpc::with_endpoints(&Vec::from_iter(urls.iter().map(|url| (*url).into())), options).expect("URLs")
         };
-        let portal = || {
+        let portal = |url: &str| {
             let options = PortalOptions { poll_interval: POLL_INTERVAL, ..PortalOptions::default() };
-            Portal::with_options("http://node/datasets/sim", options).expect("a URL")
+            Portal::with_options(url, options).expect("a URL")
         };
         match (way, self.provider) {
             (Way::Index(index), _) => Arc::new(index),
             (Way::Upstream(upstream), _) => Arc::new(upstream),
+            (Way::Foreign(host), _) => Arc::new(portal(&format!("http://{host}/datasets/main"))),
             (Way::Origin, Provider::Node) => Arc::new(node(&["http://node"])),
             (Way::Origin, Provider::TwoNodes) => Arc::new(node(&["http://node", "http://backup"])),
-            (Way::Origin, Provider::Portal) => Arc::new(portal()),
-            (Way::Origin, Provider::PortalAndNode) => Arc::new(portal().with_node(node(&["http://node"]))),
+            (Way::Origin, Provider::Portal) => Arc::new(portal(PORTAL)),
+            (Way::Origin, Provider::PortalAndNode) => {
+                Arc::new(portal(PORTAL).with_node(node(&["http://node"])))
+            }
         }
     }
 }

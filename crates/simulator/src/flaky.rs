@@ -1,12 +1,14 @@
 //! A real sink that is slow, fails, loses replies and crashes, and is checked after every write.
 
-use crate::fate::{Fate, Trouble};
+use crate::{
+    fate::{Fate, Trouble},
+    tripwire::{CrashPoints, Tripwire},
+};
 use counterfoil_core::{
     Checkpoint, Error, Head, Result, Sink, SinkProfile, async_trait,
     table::{Chunk, Recall, Schema},
 };
-use rusqlite::Connection;
-use std::{ops::RangeInclusive, path::PathBuf, sync::Arc};
+use std::{ops::RangeInclusive, sync::Arc};
 
 /// The message of the error that stands for the death of a process.
 pub const CRASH: &str = "a simulated crash";
@@ -15,19 +17,8 @@ pub struct Flaky<K> {
     pub sink: K,
     pub fate: Fate,
     pub name: String,
-    /// Its SQLite file, and the changes to it, such as `INSERT ON swaps`, at which a crash may strike.
-    pub database: PathBuf,
-    pub crash_points: Vec<String>,
+    pub crash_points: CrashPoints,
     pub check: Box<dyn FnMut() -> Result<(), String> + Send>,
-}
-
-/// A trigger that makes a crash strike inside a transaction.
-struct Tripwire(Connection);
-
-impl Drop for Tripwire {
-    fn drop(&mut self) {
-        self.0.execute_batch("DROP TRIGGER IF EXISTS tripwire").expect("the database is idle");
-    }
 }
 
 impl<K> Flaky<K> {
@@ -45,15 +36,13 @@ impl<K> Flaky<K> {
         let fate = self.fate.clone();
         fate.pause(fate.pick(&[1, 1, 30, 1500])).await;
         self.mishap("sink outage", "crash before a write")?;
-        Ok(fate.strikes(Trouble::Crash).then(|| {
-            let (tripwire, point) =
-                (Connection::open(&self.database).expect("a database"), fate.pick(&self.crash_points));
-            // The table may not be there yet.
-            let _ = tripwire.execute_batch(&format!(
-                "CREATE TRIGGER tripwire BEFORE {point} BEGIN SELECT RAISE(ABORT, '{CRASH}'); END"
-            ));
-            Tripwire(tripwire)
-        }))
+        Ok(fate.strikes(Trouble::Crash).then(|| self.crash_points.arm(&fate)).flatten())
+    }
+
+    fn inspect(&mut self, what: &str) {
+        self.fate.judge(
+            (self.check)().map_err(|violation| format!("after a {what} of {}, {violation}", self.name)),
+        );
     }
 
     fn after(
@@ -63,12 +52,17 @@ impl<K> Flaky<K> {
         outcome: Result<()>,
         tripwire: Option<Tripwire>,
     ) -> Result<()> {
+        // With no transaction, what a crash leaves is only put right by the next claim.
+        let is_torn = outcome.is_err() && matches!(tripwire, Some(Tripwire::Obstacle(_)));
+        let outcome =
+            outcome.map_err(|error| tripwire.as_ref().map_or(error, |_| Error::Refused(CRASH.into())));
         drop(tripwire);
         let (what, owed) = (if outcome.is_ok() { what } else { "crash within a write" }, to.owed_heights());
         self.fate.note(what, format_args!("of {} to {:?}, owing {owed:?}", self.name, to.cursor()));
-        self.fate.judge(
-            (self.check)().map_err(|violation| format!("after a {what} of {}, {violation}", self.name)),
-        );
+        match is_torn {
+            true => self.fate.note("torn write", format_args!("")),
+            false => self.inspect(what),
+        }
         outcome?;
         self.mishap("lost reply", "crash after a write")
     }
@@ -84,6 +78,7 @@ impl<K: Sink> Sink for Flaky<K> {
 
     async fn claim(&mut self, first: &Checkpoint) -> Result<()> {
         self.sink.claim(first).await?;
+        self.inspect("claim");
         self.mishap("lost reply", "crash after a write")
     }
 

@@ -1,5 +1,5 @@
-//! The deterministic simulation: the real loop, sources, index, feed and SQLite sink, on one thread and a
-//! virtual clock. A seed decides everything that happens, so a failure replays from its seed.
+//! The deterministic simulation: the real loop, sources, index, servers and embedded sinks, on one thread
+//! and a virtual clock. A seed decides everything that happens, so a failure replays from its seed.
 
 mod checks;
 mod config;
@@ -9,7 +9,9 @@ mod flaky;
 mod network;
 mod process;
 mod stacks;
+mod store;
 mod story;
+mod tripwire;
 mod truth;
 mod world;
 

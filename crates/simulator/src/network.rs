@@ -64,7 +64,12 @@ impl Network {
             Request::builder().method(request.method()).uri(url.as_str()).body(Body::from(body.clone()));
         let answer = async {
             let (parts, body) = backend.oneshot(asked.expect("a request")).await.ok()?.into_parts();
-            Some(Response::from_parts(parts, to_bytes(body, usize::MAX).await.ok()?))
+            let mut body = to_bytes(body, usize::MAX).await.ok()?;
+            // This stands in for the HTTP client too.
+            if parts.headers.get("content-encoding").is_some_and(|encoding| encoding == "gzip") {
+                body = std::io::read_to_string(flate2::read::GzDecoder::new(&body[..])).expect("gzip").into();
+            }
+            Some(Response::from_parts(parts, body))
         };
         let Some(Some(answer)) = end.run_until_cancelled(answer).await else { return failure(502) };
         let (kind, status) = (if is_stale { "stale answer" } else { "answer" }, answer.status());

@@ -2,17 +2,18 @@
 
 use crate::{
     checks::{self, Inspector},
-    config::{Config, LATEST, SUM},
+    config::Config,
     fate::Fate,
     flaky::{CRASH, Flaky},
     network::Network,
+    tripwire::CrashPoints,
     truth::Truth,
     world::{Way, World},
 };
 use counterfoil_core::{Health, Pipeline, Result, Shutdown, Sink, Source, Start};
 use counterfoil_index::{Index, IndexSink, Tuning, feed::Upstream};
 use counterfoil_server::Server;
-use counterfoil_sinks::{Tables, sqlite::Sqlite};
+use counterfoil_sinks::{TableSink, Tables};
 use parking_lot::Mutex;
 use std::{path::PathBuf, sync::Arc};
 use tokio::task::JoinSet;
@@ -36,16 +37,13 @@ pub struct Stage {
     pub network: Network,
     pub world: Box<dyn World>,
     pub folder: PathBuf,
+    /// Whether an index is read through its feed, or else as if it were a Portal or Secondlayer.
+    pub has_feed: bool,
     pub truth: Mutex<Truth>,
     pub config: Mutex<Config>,
     pub inspector: Mutex<Inspector>,
     /// That of the pipeline's newest run.
     pub health: Mutex<Option<Health>>,
-}
-
-fn upstream(hosts: Upstreams) -> Option<Upstream> {
-    let urls = Vec::from_iter(hosts.iter().map(|host| format!("http://{host}/chains/main")));
-    Upstream::any_of(&Vec::from_iter(urls.iter().map(|url| (url.as_str(), None)))).ok()
 }
 
 fn spawn<S: Source, K: Sink<Batch = S::Batch>>(
@@ -66,8 +64,17 @@ impl Stage {
         self.world.index(&self.folder.join(host), tuning)
     }
 
-    pub fn sink(&self, tables: Tables) -> Sqlite {
-        Sqlite::new(self.folder.join("rows.db"), tables)
+    pub fn sink(&self, tables: Tables) -> Box<dyn TableSink> {
+        self.inspector.lock().store.sink(tables)
+    }
+
+    /// The way to the indexes at `hosts`, if there are any.
+    fn way_to(&self, hosts: Upstreams) -> Option<Way> {
+        let (first, urls) =
+            (hosts.first()?, Vec::from_iter(hosts.iter().map(|host| format!("http://{host}/chains/main"))));
+        let upstream =
+            Upstream::any_of(&Vec::from_iter(urls.iter().map(|url| (url.as_str(), None)))).expect("URLs");
+        Some(if self.has_feed { Way::Upstream(upstream) } else { Way::Foreign(first) })
     }
 
     pub fn inspect(&self) -> Result<(), String> {
@@ -89,15 +96,20 @@ impl Stage {
         if let Some(hosts) = role.index {
             let index = self.index(role.host);
             index.open(None).await?;
-            let way = upstream(hosts).map_or(Way::Origin, |upstream| Way::Upstream(upstream.every_block()));
+            let way = match self.way_to(hosts) {
+                Some(Way::Upstream(upstream)) => Way::Upstream(upstream.every_block()),
+                way => way.unwrap_or(Way::Origin),
+            };
             let source = index.scoped(self.world.filling(way, &index, &mut tasks)?);
             let (stage, checked) = (self.clone(), index.clone());
             let sink = Flaky {
                 sink: IndexSink::from(index.clone()),
                 fate: self.fate.clone(),
                 name: role.host.into(),
-                database: index.folder().join("manifest.db"),
-                crash_points: ["UPDATE OF state ON checkpoint", "INSERT ON files"].map(String::from).into(),
+                crash_points: CrashPoints::Changes(
+                    index.folder().join("manifest.db"),
+                    ["UPDATE OF state ON checkpoint", "INSERT ON files"].map(String::from).into(),
+                ),
                 check: Box::new(move || checks::index(&checked, &stage.truth.lock())),
             };
             spawn(&mut tasks, Pipeline::new(index.name(), source, sink).start(Start::First), &shutdown);
@@ -107,17 +119,13 @@ impl Stage {
         }
         if let Some(hosts) = role.pipeline {
             let (config, layout, stage) = (*self.config.lock(), self.world.layout(), self.clone());
-            let plan = config
-                .plan(layout, self.world.tables(upstream(hosts).map_or(nearest, Way::Upstream), &config));
-            let tables = layout.tables.iter().map(|table| table.name).chain([SUM, LATEST]);
-            let changes =
-                tables.flat_map(|table| ["INSERT", "DELETE"].map(|change| format!("{change} ON {table}")));
+            let plan = config.plan(layout, self.world.tables(self.way_to(hosts).unwrap_or(nearest), &config));
+            let crash_points = self.inspector.lock().store.crash_points(layout);
             let sink = Flaky {
                 sink: self.sink(Tables(plan.schemas())),
                 fate: self.fate.clone(),
                 name: PIPELINE.into(),
-                database: self.folder.join("rows.db"),
-                crash_points: changes.chain(["UPDATE ON _counterfoil_checkpoints".into()]).collect(),
+                crash_points,
                 check: Box::new(move || stage.inspect()),
             };
             let pipeline = plan.pipeline(PIPELINE, sink).finalized_only(config.finalized_only);

@@ -16,7 +16,7 @@ use counterfoil_sim::{
     stacks::{self, Account, Tx, clarity},
 };
 use counterfoil_stacks::{
-    EntryTables, Inbox, Pushed, Selector, StacksCatalog, StacksChain, StacksDecoder, StacksTable,
+    EntryTables, Inbox, Pushed, Secondlayer, Selector, StacksCatalog, StacksChain, StacksDecoder, StacksTable,
 };
 use parking_lot::Mutex;
 use std::{
@@ -64,6 +64,9 @@ fn chain(way: Way) -> Arc<dyn StacksChain> {
     match way {
         Way::Index(index) => Arc::new(index),
         Way::Upstream(upstream) => Arc::new(upstream),
+        Way::Foreign(host) => Arc::new(
+            Secondlayer::new(&format!("http://{host}"), None, Duration::from_secs(1)).expect("a URL"),
+        ),
         Way::Origin => unreachable!("a Stacks node cannot be asked"),
     }
 }

@@ -8,11 +8,12 @@ use crate::{
     network::Network,
     process::{PIPELINE, Role, Stage},
     stacks::Stacks,
+    store::Store,
     truth::Truth,
     world::World,
 };
-use counterfoil_core::{Result, Shutdown, Sink};
-use counterfoil_sinks::{TableSink, Tables};
+use counterfoil_core::{Result, Shutdown};
+use counterfoil_sinks::Tables;
 use std::{path::Path, sync::Arc, time::Duration};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
@@ -76,21 +77,29 @@ impl Story {
             true => Box::new(Evm::new(fate, &network, finality_depth)),
             false => Box::new(Stacks::new(fate, finality_depth)),
         };
-        let mut config = Config { finalized_only: fate.one_in(8), ..Config::default() };
+        let has_sql = !fate.one_in(6);
+        let mut config = Config { has_sql, finalized_only: !has_sql || fate.one_in(8), ..Config::default() };
         (0..fate.number(1..12)).for_each(|_| config.grow(fate, world.layout(), history));
         // What an operator undoes or backfills is not announced.
-        config.has_hook = !fate.may_strike(Trouble::ConfigChange);
+        config.has_hook = has_sql && !fate.may_strike(Trouble::ConfigChange);
         let roles = fate.pick(&DEPLOYMENTS[..if is_evm { 6 } else { 4 }]);
         fate.note("deployment", format_args!("{roles:?}, {config:?}, final at a depth of {finality_depth}"));
-        let database = rusqlite::Connection::open(folder.join("rows.db")).expect("a database");
+        let store =
+            if has_sql { Store::sqlite(folder.join("rows.db")) } else { Store::Parquet(folder.join("rows")) };
+        fate.note(if has_sql { "SQLite sink" } else { "Parquet sink" }, format_args!(""));
+        let has_feed = roles.len() == 1 || !fate.one_in(3);
+        if !has_feed {
+            fate.note(if is_evm { "index as a Portal" } else { "index as Secondlayer" }, format_args!(""));
+        }
         let stage = Stage {
             fate: fate.clone(),
             network,
             folder: folder.into(),
+            has_feed,
             truth: Truth::new(world.genesis()).into(),
             world,
             config: config.into(),
-            inspector: Inspector { database, floor_height: 0 }.into(),
+            inspector: Inspector { store, floor_height: 0 }.into(),
             health: None.into(),
         };
         let processes = roles.iter().map(|&role| Process { role, running: None }).collect();

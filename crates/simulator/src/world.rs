@@ -18,6 +18,8 @@ pub enum Way {
     Origin,
     Index(Index),
     Upstream(Upstream),
+    /// The index at this host, in another product's protocol.
+    Foreign(&'static str),
 }
 
 pub trait World: Send + Sync {

@@ -18,6 +18,11 @@ fn every_guarantee_holds_through_every_kind_of_trouble() {
     let troubles = [
         "EVM chain",
         "Stacks chain",
+        "SQLite sink",
+        "Parquet sink",
+        "index as a Portal",
+        "index as Secondlayer",
+        "torn write",
         "fork",
         "rollback",
         "stale answer",

@@ -3,7 +3,10 @@
 use crate::{BlockFacts, Filter, Kind, Selector};
 use counterfoil_core::{BlockHash, Error, Result, records::Header};
 use counterfoil_net::{Method, Remote, RequestBuilder};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{self, DeserializeOwned},
+};
 use serde_json::Value;
 use std::collections::BTreeSet;
 
@@ -29,6 +32,21 @@ pub(super) struct Listing<R> {
     pub tip: Tip,
     /// Only Counterfoil sends it, and its tip holds for every type of event.
     pub scanned_height: Option<u64>,
+}
+
+impl<R> Listing<R> {
+    /// The parameter that asks for the page after this one, which `from` asked for. A page may be short, or even
+    /// empty, and not be the last.
+    pub fn next_from(&self, from: &str) -> Option<String> {
+        let cursor = form_urlencoded::byte_serialize(self.next_cursor.as_ref()?.as_bytes());
+        Some(format!("cursor={}", String::from_iter(cursor))).filter(|next| next != from)
+    }
+}
+
+/// A row of any list, read no further than it takes to ask for the next page.
+#[derive(Deserialize)]
+pub(super) struct Skimmed {
+    pub block_height: u64,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -82,7 +100,18 @@ pub(super) fn seconds(time: Option<&str>) -> u64 {
 
 impl Api {
     pub async fn list<R: DeserializeOwned>(&self, route: &str, query: &str) -> Result<Listing<R>> {
+        self.parse(&self.list_body(route, query).await?)
+    }
+
+    pub async fn list_body(&self, route: &str, query: &str) -> Result<Vec<u8>> {
         self.get(&format!("v1/index/{route}"), query).await
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
+        // Checked as text once, it need not be again for each string.
+        let parsed = str::from_utf8(body).map_err(de::Error::custom).and_then(serde_json::from_str);
+        parsed
+            .map_err(|error| self.remote.unavailable(format!("sent an answer that makes no sense: {error}")))
     }
 
     /// The height below which events of all of `kinds` have been decoded.
@@ -92,7 +121,7 @@ impl Api {
     pub async fn decoded_end_height(&self, kinds: &BTreeSet<Kind>) -> Result<u64> {
         // A cached status could be from before a fork.
         let fresh = format!("at={}", std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros());
-        let status: Value = self.get("public/status", &fresh).await?;
+        let status: Value = self.parse(&self.get("public/status", &fresh).await?)?;
         kinds.iter().try_fold(u64::MAX, |lowest, kind| {
             let decoder = status["index"]["decoders"]
                 .as_array()
@@ -109,7 +138,7 @@ impl Api {
         })
     }
 
-    async fn get<T: DeserializeOwned>(&self, route: &str, query: &str) -> Result<T> {
+    async fn get(&self, route: &str, query: &str) -> Result<Vec<u8>> {
         let request = self.remote.request(Method::GET, route, Some(query));
         let request = self.key.iter().fold(request, RequestBuilder::bearer_auth);
         let answer = self
@@ -118,9 +147,7 @@ impl Api {
             .await
             .map_err(|trouble| self.remote.unavailable(trouble))?;
         if answer.status.is_success() {
-            return serde_json::from_slice(&answer.body).map_err(|error| {
-                self.remote.unavailable(format!("sent an answer that makes no sense: {error}"))
-            });
+            return Ok(answer.body);
         }
         let body: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
         let said = self.remote.describe(format!(

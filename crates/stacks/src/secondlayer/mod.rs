@@ -8,9 +8,9 @@ mod api;
 mod row;
 
 use crate::{EntrySource, Filter, KIND, Kind, Selector, StacksChain};
-use api::{Api, BlockRow, PAGE_ROWS};
+use api::{Api, BlockRow, Listing, PAGE_ROWS, Skimmed};
 use counterfoil_core::{
-    BlockHash, BlockRef, Error, Head, Network, Page, Position, Query, Reader, Result, Source, Span, Standing,
+    BlockHash, BlockRef, Error, Head, Network, Page, Query, Reader, Result, Source, Span, Standing,
     async_trait, records::Records,
 };
 use counterfoil_net::Remote;
@@ -24,7 +24,7 @@ use std::{
     },
     time::Duration,
 };
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{sync::Mutex, task::JoinSet, time::Instant};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// Once one query has given this many rows, the page ends with the height of the last.
@@ -81,29 +81,41 @@ impl StacksChain for Secondlayer {
 impl Server {
     /// Every block of `heights`, each the parent of the next, from `/blocks` or `/canonical`.
     async fn blocks(&self, route: &str, heights: RangeInclusive<u64>) -> Result<Vec<BlockRow>> {
-        let query = format!("from_height={}&to_height={}&limit={PAGE_ROWS}", heights.start(), heights.end());
-        let listing = self.api.list::<BlockRow>(route, &query).await?;
-        if listing.tip.block_height < *heights.end() {
-            return Err(Error::Unanchored);
+        let (mut rows, mut next_from) =
+            (Vec::<BlockRow>::new(), Some(format!("from_height={}", heights.start())));
+        while let Some(from) = next_from.filter(|_| rows.len() < heights.clone().count()) {
+            let query = format!("{from}&to_height={}&limit={PAGE_ROWS}", heights.end());
+            let listing = self.api.list(route, &query).await?;
+            if listing.tip.block_height < *heights.end() {
+                return Err(Error::Unanchored);
+            }
+            next_from = listing.next_from(&from);
+            rows.extend(listing.rows);
         }
-        if let Some((height, _)) = heights.clone().zip(0..).find(|(height, place)| {
-            listing.rows.get(*place).is_none_or(|row: &BlockRow| row.block_height != *height)
-        }) {
+        if let Some((height, _)) = heights
+            .clone()
+            .zip(0..)
+            .find(|(height, place)| rows.get(*place).is_none_or(|row: &BlockRow| row.block_height != *height))
+        {
             return Err(self.api.remote.unavailable(format!(
                 "has no block {height}. If its history begins later, so must start_height"
             )));
         }
-        match listing.rows.windows(2).find(|pair| pair[1].parent_hash != pair[0].block_hash) {
+        match rows.windows(2).find(|pair| pair[1].parent_hash != pair[0].block_hash) {
             Some(pair) => Err(self.api.remote.unavailable(format!(
                 "has a block {} that is not the parent of the next",
                 pair[0].block_height
             ))),
-            None => Ok(listing.rows.into_iter().take(heights.count()).collect()),
+            None => Ok(rows.into_iter().take(heights.count()).collect()),
         }
     }
 
     async fn block(&self, height: u64) -> Result<BlockRow> {
         Ok(self.blocks("blocks", height..=height).await?.remove(0))
+    }
+
+    fn no_block_yet(&self) -> Error {
+        Error::Behind(self.api.remote.describe("holds no block yet"))
     }
 
     /// The head and the tip's hash, at most one poll interval old.
@@ -121,11 +133,12 @@ impl Server {
             (listing.tip.block_height, listing.tip.finalized_height.min(listing.tip.block_height));
         let tip_hash = match listing.rows.first().filter(|row| row.block_height == tip_height) {
             Some(row) => row.hash(),
+            // It reports 0 for "none".
+            None if tip_height == 0 => return Err(self.no_block_yet()),
             None => self.block(tip_height).await?.hash(),
         };
         let finalized =
             match seen.and_then(|(head, ..)| head.finalized).filter(|known| known.height == final_height) {
-                // It reports 0 for "none".
                 None if final_height > 0 => {
                     Some(BlockRef { height: final_height, hash: self.block(final_height).await?.hash() })
                 }
@@ -163,9 +176,7 @@ impl Source for Selection {
 
     async fn first_height(&self) -> Result<u64> {
         let first = self.server.api.list::<BlockRow>("blocks", "limit=1&cursor=").await?.rows.pop();
-        Ok(first
-            .ok_or_else(|| Error::Behind(self.server.api.remote.describe("holds no block yet")))?
-            .block_height)
+        Ok(first.ok_or_else(|| self.server.no_block_yet())?.block_height)
     }
 
     async fn head(&self) -> Result<Head> {
@@ -203,33 +214,38 @@ impl Selection {
     }
 
     /// The rows of every query from `first` to `last`, which is lowered if there are very many.
-    async fn rows(&self, first: u64, last: &mut u64) -> Result<BTreeMap<Position, Row>> {
-        let mut rows = BTreeMap::new();
+    async fn rows(&self, first: u64, last: &mut u64) -> Result<Vec<Row>> {
+        let mut parsing = JoinSet::new();
         for (route, parameters) in self.queries.iter() {
-            let (mut from, mut count) = (format!("from_height={first}"), 0);
-            loop {
+            let (mut next_from, mut count) = (Some(format!("from_height={first}")), 0);
+            while let Some(from) = next_from {
                 let query = format!("{parameters}&{from}&to_height={last}&limit={PAGE_ROWS}");
-                let listing = self.server.api.list::<Row>(route, query.trim_start_matches('&')).await?;
+                let (server, body) = (
+                    self.server.clone(),
+                    self.server.api.list_body(route, query.trim_start_matches('&')).await?,
+                );
+                let listing: Listing<Skimmed> = server.api.parse(&body)?;
                 // Its tip falls while it decodes a new branch, and a page then stops short in silence.
                 if listing.tip.block_height < *last {
                     return Err(Error::Unanchored);
                 }
                 count += listing.rows.len();
                 if let Some(row) = listing.rows.last().filter(|_| count >= ROWS_PER_QUERY) {
-                    *last = row.position().height.clamp(first, *last);
+                    *last = row.block_height.clamp(first, *last);
                 }
-                rows.extend(listing.rows.into_iter().map(|row| (row.position(), row)));
-                let next = listing.next_cursor.map(|cursor| {
-                    format!(
-                        "cursor={}",
-                        form_urlencoded::byte_serialize(cursor.as_bytes()).collect::<String>()
-                    )
-                });
-                let Some(next) = next.filter(|next| *next != from) else { break };
-                from = next;
+                next_from = listing.next_from(&from);
+                // The server makes the next page meanwhile.
+                parsing.spawn(async move { server.api.parse::<Listing<Row>>(&body) });
             }
         }
-        rows.retain(|position, _| (first..=*last).contains(&position.height));
+        let mut rows = Vec::new();
+        for listing in parsing.join_all().await {
+            rows.extend(
+                listing?.rows.into_iter().filter(|row| (first..=*last).contains(&row.position.height)),
+            );
+        }
+        rows.sort_by_key(|row| row.position);
+        rows.dedup_by_key(|row| row.position);
         Ok(rows)
     }
 
@@ -274,12 +290,12 @@ impl Selection {
         let heights: BTreeSet<_> = blocks
             .iter()
             .map(|row| row.block_height)
-            .chain(rows.keys().map(|position| position.height))
+            .chain(rows.iter().map(|row| row.position.height))
             .collect();
         let block_at = |height: u64| {
             blocks.binary_search_by_key(&height, |row| row.block_height).ok().map(|place| &blocks[place])
         };
-        let mut rows = rows.into_values().peekable();
+        let mut rows = rows.into_iter().peekable();
         for &height in heights.range(first..) {
             if let Some(block) = block_at(height) {
                 let header = block.header(height.checked_sub(1).and_then(block_at));
@@ -287,8 +303,8 @@ impl Selection {
                 block.facts().write(&header, &mut all);
                 named.push(header.id());
             }
-            while let Some(row) = rows.next_if(|row| row.position().height == height) {
-                row.0.blocks().for_each(|block| all.copy_block(&block, |_| true));
+            while let Some(row) = rows.next_if(|row| row.position.height == height) {
+                row.records.blocks().for_each(|block| all.copy_block(&block, |_| true));
             }
         }
         let mut records = Records::default();

@@ -8,7 +8,7 @@ use counterfoil_core::{
 };
 use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 /// The keys of a transaction that its record has a place for, or that are no facts of its own.
 const UNDESCRIBED: [&str; 11] = [
@@ -25,34 +25,58 @@ const UNDESCRIBED: [&str; 11] = [
     "contract_call",
 ];
 
-/// A block of one record, with only its height and its time.
-pub(super) struct Row(pub Records);
+/// Most rows fit in this, and so are written with no growing.
+const TYPICAL_BYTES: usize = 1024;
 
-impl Row {
+/// One transaction or event.
+pub(super) struct Row {
     /// Its record's place. Transactions and events are numbered apart.
-    pub fn position(&self) -> Position {
-        self.0.tally(u64::MAX).last.expect("a row is one record")
+    pub position: Position,
+    /// A block of that one record, with only its height and its time.
+    pub records: Records,
+}
+
+/// An object's members, each parsed only when it is asked for. They are too few for a map to pay.
+#[derive(Default)]
+struct Members<'a>(Vec<(&'a str, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Members<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::with_capacity(24)))
     }
 }
 
-/// An object's members, each parsed only when it is asked for.
-#[derive(Default, Deserialize)]
-struct Members<'a>(#[serde(borrow)] BTreeMap<&'a str, &'a RawValue>);
+impl<'de> de::Visitor<'de> for Members<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(member) = map.next_entry()? {
+            self.0.push(member);
+        }
+        Ok(self)
+    }
+}
 
 impl<'de> Deserialize<'de> for Row {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let members = Members::deserialize(deserializer)?;
-        members
-            .block()
-            .map(Self)
-            .ok_or_else(|| de::Error::custom("a row lacks a field, or has a malformed one"))
+        let records = Members::deserialize(deserializer)?.block();
+        let row = records.and_then(|records| Some(Self { position: records.tally(u64::MAX).last?, records }));
+        row.ok_or_else(|| de::Error::custom("a row lacks a field, or has a malformed one"))
     }
 }
 
 impl<'a> Members<'a> {
+    fn raw(&self, key: &str) -> Option<&'a str> {
+        self.0.iter().find(|(name, _)| *name == key).map(|(_, value)| value.get())
+    }
+
     /// `None` if it is missing, null or of another type.
     fn get<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
-        serde_json::from_str(self.0.get(key)?.get()).ok()
+        serde_json::from_str(self.raw(key)?).ok()
     }
 
     fn text(&self, key: &str) -> String {
@@ -67,9 +91,9 @@ impl<'a> Members<'a> {
         let (height, timestamp) = (self.get("block_height")?, seconds(self.get("block_time")));
         let (tx_id, tx_index) = (self.get::<BlockHash>("tx_id")?, self.get::<u32>("tx_index")?.into());
         let mut records = Records::default();
+        records.reserve(TYPICAL_BYTES);
         records.push_block(&Header { height, hash: BlockHash::default(), parent_hash: None, timestamp }, &[]);
-        match if self.0.contains_key("event_index") { self.get::<Option<u32>>("event_index")? } else { None }
-        {
+        match if self.raw("event_index").is_some() { self.get::<Option<u32>>("event_index")? } else { None } {
             Some(index) => self.write_event(&tx_id.0, tx_index, index.into(), &mut records)?,
             None => self.write_transaction(&tx_id.0, tx_index, &mut records)?,
         }
@@ -101,7 +125,7 @@ impl<'a> Members<'a> {
                 .unwrap_or_else(|| payload.text("topic")),
             value: &const_hex::decode(payload.get("raw_value").unwrap_or_else(|| self.text("value"))).ok()?,
         };
-        event.write(records, &mut Vec::new());
+        event.write(records, &mut Vec::with_capacity(TYPICAL_BYTES));
         Some(())
     }
 
@@ -112,7 +136,8 @@ impl<'a> Members<'a> {
         let args = call.get::<Vec<&RawValue>>("function_args_hex").unwrap_or_default();
         let args =
             args.iter().map(|arg| const_hex::decode(arg.get().strip_prefix('"')?.strip_suffix('"')?).ok());
-        let described = BTreeMap::from_iter(self.0.iter().filter(|(key, _)| !UNDESCRIBED.contains(key)));
+        let described =
+            BTreeMap::from_iter(self.0.iter().copied().filter(|(key, _)| !UNDESCRIBED.contains(key)));
         let transaction = TransactionEntry {
             kind: kind.unwrap_or(Kind::BurnchainOp),
             tx_id,
@@ -128,6 +153,7 @@ impl<'a> Members<'a> {
             args: &args.collect::<Option<Vec<_>>>()?.concat(),
             described: &serde_json::to_string(&described).ok()?,
         };
-        (tx_index < FIRST_EVENT_INDEX - 1).then(|| transaction.write(records, &mut Vec::new()))
+        (tx_index < FIRST_EVENT_INDEX - 1)
+            .then(|| transaction.write(records, &mut Vec::with_capacity(TYPICAL_BYTES)))
     }
 }

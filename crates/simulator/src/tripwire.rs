@@ -1,0 +1,55 @@
+//! Making a write fail partway, as a crash would.
+
+use crate::fate::Fate;
+use rusqlite::Connection;
+use std::{fs, path::PathBuf};
+
+/// The places in a sink's files at which a write can be cut short.
+pub enum CrashPoints {
+    /// A SQLite file, and changes to it such as `INSERT ON swaps`.
+    Changes(PathBuf, Vec<String>),
+    /// The folders of tables.
+    Folders(Vec<PathBuf>),
+}
+
+/// Fails the write that reaches it, until it is dropped.
+pub enum Tripwire {
+    Trigger(Connection),
+    /// A folder that has been put aside, with a file in its place.
+    Obstacle(PathBuf),
+}
+
+impl CrashPoints {
+    /// A tripwire at one of them; `None` if its table is not there yet.
+    pub fn arm(&self, fate: &Fate) -> Option<Tripwire> {
+        match self {
+            Self::Changes(database, changes) => {
+                let (database, change) =
+                    (Connection::open(database).expect("a database"), fate.pick(changes));
+                let sql = format!(
+                    "CREATE TRIGGER tripwire BEFORE {change} BEGIN SELECT RAISE(ABORT, 'crash'); END"
+                );
+                database.execute_batch(&sql).ok().map(|()| Tripwire::Trigger(database))
+            }
+            Self::Folders(folders) => {
+                let folder = fate.pick(folders);
+                fs::rename(&folder, folder.with_extension("aside")).ok()?;
+                fs::write(&folder, "").expect("a file");
+                Some(Tripwire::Obstacle(folder))
+            }
+        }
+    }
+}
+
+impl Drop for Tripwire {
+    fn drop(&mut self) {
+        match self {
+            Self::Trigger(database) => {
+                database.execute_batch("DROP TRIGGER tripwire").expect("the database is idle")
+            }
+            Self::Obstacle(folder) => fs::remove_file(&folder)
+                .and_then(|()| fs::rename(folder.with_extension("aside"), &folder))
+                .expect("the folder is as it was left"),
+        }
+    }
+}
