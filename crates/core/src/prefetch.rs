@@ -1,8 +1,9 @@
 //! Reading ahead of the sink, within a bound in bytes.
 
-use crate::{Batch, Error, Page, Reader, Result};
+use crate::{Batch, Error, Page, Reader, Result, Source, Span};
+use async_trait::async_trait;
 use std::sync::Arc;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 /// Even empty pages take room, so that they cannot pile up behind a slow sink.
@@ -10,6 +11,9 @@ const LEAST_PAGE_BYTES: usize = 256 << 10;
 
 /// Once all the readers of a process are this far ahead together, each queues only one page.
 static SHARED_ROOM_BYTES: Semaphore = Semaphore::const_new(128 << 20);
+
+/// More readers than this keep the cores busy as it is, and another page for each would only take memory.
+static EAGER_READS: Semaphore = Semaphore::const_new(4);
 
 /// A page, and the room that it takes in its own queue and in all of them.
 type Queued<B> = (Result<Page<B>>, OwnedSemaphorePermit, Option<SemaphorePermit<'static>>);
@@ -57,11 +61,50 @@ impl<B: Batch> Prefetch<B> {
         self.ready().await;
         match self.first.take() {
             Some((page, ..)) => page,
-            None => Err(Error::Refused("the source or its decoder panicked. Please report this".into())),
+            None => Err(panicked()),
         }
     }
 
     pub(crate) fn has_page_ready(&self) -> bool {
         self.first.is_some() || !self.pages.is_empty()
+    }
+}
+
+fn panicked() -> Error {
+    Error::Refused("the source or its decoder panicked. Please report this".into())
+}
+
+/// A reader that, while it is catching up, reads the next page as its caller decodes the last.
+pub(crate) struct Eager<B> {
+    reader: Arc<Mutex<Box<dyn Reader<Batch = B>>>>,
+    ahead: Option<(AbortOnDropHandle<Result<Page<B>>>, SemaphorePermit<'static>)>,
+    span: Span,
+}
+
+impl<B: Batch> Eager<B> {
+    pub(crate) fn new(source: &dyn Source<Batch = B>, span: Span) -> Self {
+        Self { reader: Arc::new(source.read(span).into()), ahead: None, span }
+    }
+}
+
+#[async_trait]
+impl<B: Batch> Reader for Eager<B> {
+    type Batch = B;
+
+    async fn next(&mut self) -> Result<Page<B>> {
+        let page = match self.ahead.take() {
+            Some((task, _turn)) => task.await.map_err(|_| panicked())??,
+            None => self.reader.lock().await.next().await?,
+        };
+        if self.span.reaches_past(&page)
+            && let Ok(turn) = EAGER_READS.try_acquire()
+        {
+            let reader = self.reader.clone();
+            let task = tokio::spawn(async move { reader.lock().await.next().await });
+            self.ahead = Some((AbortOnDropHandle::new(task), turn));
+            // Or else it would not begin until the caller had done.
+            tokio::task::yield_now().await;
+        }
+        Ok(page)
     }
 }

@@ -87,6 +87,11 @@ pub struct Span {
 }
 
 impl Span {
+    /// Whether the source has more of its blocks ready than `page` covers.
+    pub fn reaches_past<B>(&self, page: &Page<B>) -> bool {
+        page.end().is_some_and(|end| end.next_height < self.limit_exclusive(&page.head))
+    }
+
     /// Moves past `page`, which was read from here.
     pub fn pass<B>(&mut self, page: &Page<B>) {
         self.after = page.end().unwrap_or(self.after);

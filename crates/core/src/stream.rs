@@ -213,7 +213,7 @@ impl<S: Source + ?Sized> Stream<S> {
                 Some((page, _)) if page.batch.size_bytes() >= bytes => None,
                 // Pages that are ready are joined at no cost in time, but a fast source must not starve the sink.
                 Some(_) if pages.has_page_ready() && joined < MOST_PAGES_JOINED => Some(pages.next().await),
-                Some((page, deadline)) if is_partial(page, &span) && Instant::now() < *deadline => {
+                Some((page, deadline)) if span.reaches_past(page) && Instant::now() < *deadline => {
                     timeout_at(*deadline, pages.next()).await.ok()
                 }
                 Some(_) => None,
@@ -328,11 +328,6 @@ impl<S: Source + ?Sized> Stream<S> {
         self.conflict = None;
         Ok(Step::Fork(self.trail.cursor()))
     }
-}
-
-/// Whether the source has more blocks ready than `page` covers.
-fn is_partial<B>(page: &Page<B>, span: &Span) -> bool {
-    page.end().is_some_and(|end| end.next_height < span.limit_exclusive(&page.head))
 }
 
 /// Keeps the reported tip fresh while pages are held up, as by a slow sink.

@@ -7,7 +7,10 @@ use super::{
     Chunk, Contracts, Coverage, Rows, Schema,
     members::{Link, Roll},
 };
-use crate::{BlockRef, Error, Head, Network, Page, Reader, Result, Source, Span, Standing, records::Records};
+use crate::{
+    BlockRef, Error, Head, Network, Page, Reader, Result, Source, Span, Standing, prefetch::Eager,
+    records::Records,
+};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use std::{
@@ -191,15 +194,17 @@ impl Shared {
 
     async fn open(&self, wanted: &Wanted, span: Span) -> Result<Box<dyn Reader<Batch = Records>>> {
         // With nothing owed for now, the blocks must still be passed.
-        if wanted.is_empty() || *wanted == self.roots.0 {
-            return Ok(self.roots.1.read(span));
+        let is_usual = wanted.is_empty() || *wanted == self.roots.0;
+        let source = if is_usual { self.roots.1.clone() } else { self.tables.records(wanted) };
+        // It reads ahead by itself.
+        if source.walks() {
+            return Ok(source.read(span));
         }
-        let source = self.tables.records(wanted);
         // An index may have been rewound since the consumer last asked.
-        if !source.walks() && source.network().await?.rewinds != self.network.lock().rewinds {
+        if !is_usual && source.network().await?.rewinds != self.network.lock().rewinds {
             return Err(Error::Unanchored);
         }
-        Ok(source.read(span))
+        Ok(Box::new(Eager::new(&*source, span)))
     }
 }
 

@@ -194,9 +194,7 @@ impl Reader for FeedReader {
             .await?;
         *head.lock() = Some((page.head, Instant::now()));
         self.span.pass(&page);
-        let is_catching_up =
-            page.end().is_some() && self.span.after.next_height < self.span.limit_exclusive(&page.head);
-        self.wait = if is_catching_up { Duration::ZERO } else { WAIT };
+        self.wait = if self.span.reaches_past(&page) { Duration::ZERO } else { WAIT };
         Ok(page)
     }
 }

@@ -32,6 +32,14 @@ pub(super) struct Listing<R> {
     pub tip: Tip,
     /// Only Counterfoil sends it, and its tip holds for every type of event.
     pub scanned_height: Option<u64>,
+    #[serde(default)]
+    pub reorgs: Vec<Reorg>,
+}
+
+/// A fork that the server has been through.
+#[derive(Deserialize, PartialEq)]
+pub(super) struct Reorg {
+    id: String,
 }
 
 impl<R> Listing<R> {

@@ -2,13 +2,14 @@
 //!
 //! Its cursors have no hash and its pages end anywhere. So a page here is whole heights, read between two
 //! looks at its blocks: first `/blocks`, and after the rows `/canonical`, which must not have changed.
-//! Before the rows, its status says how far their types have been decoded.
+//! Before the rows, its status says how far their types have been decoded. After them, its list of forks says
+//! whether it left that branch and came back in between.
 
 mod api;
 mod row;
 
 use crate::{EntrySource, Filter, KIND, Kind, Selector, StacksChain};
-use api::{Api, BlockRow, Listing, PAGE_ROWS, Skimmed};
+use api::{Api, BlockRow, Listing, PAGE_ROWS, Reorg, Skimmed};
 use counterfoil_core::{
     BlockHash, BlockRef, Error, Head, Network, Page, Query, Reader, Result, Source, Span, Standing,
     async_trait, records::Records,
@@ -39,8 +40,8 @@ struct Server {
     poll_interval: Duration,
     /// The last head seen and when, shared so that a chain's pipelines poll as one.
     head: Mutex<Option<(Head, BlockHash, Instant)>>,
-    /// Whether its decoders may lag its tip, as of the last head.
-    decodes_late: AtomicBool,
+    /// Whether it is Counterfoil's own server, as of the last head. That has no decoders to lag its tip.
+    is_counterfoil: AtomicBool,
 }
 
 impl Secondlayer {
@@ -62,7 +63,7 @@ impl Secondlayer {
             api: Api { remote, key },
             poll_interval,
             head: Mutex::default(),
-            decodes_late: true.into(),
+            is_counterfoil: false.into(),
         })))
     }
 }
@@ -114,6 +115,21 @@ impl Server {
         Ok(self.blocks("blocks", height..=height).await?.remove(0))
     }
 
+    /// The forks that have ever replaced a block at `height`.
+    async fn forks_at(&self, height: u64) -> Result<Vec<Reorg>> {
+        // Secondlayer lists those at a page's rows, and Counterfoil those at its cursor.
+        let from = if self.is_counterfoil.load(Relaxed) {
+            format!("cursor={height}:0")
+        } else {
+            format!("from_height={height}")
+        };
+        Ok(self
+            .api
+            .list::<Skimmed>("transactions", &format!("{from}&to_height={height}&limit=1"))
+            .await?
+            .reorgs)
+    }
+
     fn no_block_yet(&self) -> Error {
         Error::Behind(self.api.remote.describe("holds no block yet"))
     }
@@ -128,7 +144,7 @@ impl Server {
         let query =
             seen.map_or("limit=1".into(), |(head, ..)| format!("limit=1&from_height={}", head.tip_height));
         let listing = self.api.list::<BlockRow>("blocks", &query).await?;
-        self.decodes_late.store(listing.scanned_height.is_none(), Relaxed);
+        self.is_counterfoil.store(listing.scanned_height.is_some(), Relaxed);
         let (tip_height, final_height) =
             (listing.tip.block_height, listing.tip.finalized_height.min(listing.tip.block_height));
         let tip_hash = match listing.rows.first().filter(|row| row.block_height == tip_height) {
@@ -198,7 +214,7 @@ impl Source for Selection {
 impl Selection {
     /// The types of event wanted that the server may not have decoded up to its tip.
     fn late_kinds(&self) -> BTreeSet<Kind> {
-        let decodes_late = self.server.decodes_late.load(Relaxed);
+        let decodes_late = !self.server.is_counterfoil.load(Relaxed);
         self.filter
             .0
             .iter()
@@ -247,6 +263,22 @@ impl Selection {
         rows.sort_by_key(|row| row.position);
         rows.dedup_by_key(|row| row.position);
         Ok(rows)
+    }
+
+    /// A page during whose reading no fork touched it. Any that did would have replaced its last block.
+    async fn steady_page(&self, span: Span, last: u64, head: Head) -> Result<Page<Records>> {
+        let mut earlier = Vec::new();
+        loop {
+            let page = self.page(span, last, head).await?;
+            let forks = match page.blocks.last().filter(|end| Some(end.height) > head.finalized_height()) {
+                Some(end) => self.server.forks_at(end.height).await?,
+                None => Vec::new(),
+            };
+            if forks.iter().all(|fork| earlier.contains(fork)) {
+                return Ok(page);
+            }
+            earlier.extend(forks);
+        }
     }
 
     /// A page from the span's cursor towards `last`.
@@ -325,7 +357,7 @@ impl Reader for Selection {
         let limit_exclusive = span.limit_exclusive(&head);
         let page = match span.after.anchor() {
             _ if span.after.next_height < limit_exclusive => {
-                self.page(span, limit_exclusive - 1, head).await?
+                self.steady_page(span, limit_exclusive - 1, head).await?
             }
             Some(anchor) if anchor != tip && self.standing(anchor).await? != Standing::Canonical => {
                 return Err(Error::Unanchored);

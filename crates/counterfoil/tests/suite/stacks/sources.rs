@@ -2,16 +2,18 @@
 
 use super::{Station, converge, extended, market_section, observer::forking_pushes};
 use crate::scene::project;
+use axum::http::Uri;
 use counterfoil_sim::stacks::Block;
 use counterfoil_testkit::{Kind, Project, Store, get_json, seeded};
-use serde_json::json;
+use serde_json::{Value, json};
 use std::{
     io::Write,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
+use tokio::sync::Barrier;
 
 async fn consumer(source: &str) -> (Project, Store) {
     let (project, store) = (project(), Store::start(Kind::Sqlite).await);
@@ -20,6 +22,21 @@ async fn consumer(source: &str) -> (Project, Store) {
         market_section(&store.sink())
     ));
     (project, store)
+}
+
+async fn get_page(url: String) -> Value {
+    get_json(&url).await.unwrap().1
+}
+
+/// A consumer of a Secondlayer server that gives `answer` to each request.
+async fn behind_front<F: Future<Output = Value> + Send>(
+    answer: impl Fn(Uri) -> F + Clone + Send + Sync + 'static,
+) -> (Project, Store) {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let source = format!("secondlayer = \"http://{}\"", listener.local_addr().unwrap());
+    let server = axum::Router::new().fallback(move |uri| async move { axum::Json(answer(uri).await) });
+    tokio::spawn(axum::serve(listener, server).into_future());
+    consumer(&source).await
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -71,25 +88,19 @@ async fn secondlayer_is_not_read_past_the_decoder_of_any_type_that_is_wanted() {
     let ((station, _running), decoded) = (Station::holding(&chain).await, Arc::new(AtomicU64::new(4)));
     // As its server does, this shows the tip of one decoder, and nothing of what another has not reached.
     let (base, lagging) = (station.project.url(""), decoded.clone());
-    let server = axum::Router::new().fallback(move |uri: axum::http::Uri| async move {
-        let checkpoint = lagging.load(Relaxed);
-        if uri.path() == "/public/status" {
-            return axum::Json(
-                json!({"index": {"decoders": [{"eventType": "print", "checkpointBlockHeight": checkpoint}]}}),
-            );
+    let (project, store) = behind_front(move |uri| {
+        let (base, checkpoint) = (base.clone(), lagging.load(Relaxed));
+        async move {
+            if uri.path() == "/public/status" {
+                return json!({"index": {"decoders": [{"eventType": "print", "checkpointBlockHeight": checkpoint}]}});
+            }
+            let mut page = get_page(format!("{base}{uri}")).await;
+            page.as_object_mut().unwrap().remove("scanned_height");
+            let events = page.get_mut("events").and_then(|events| events.as_array_mut());
+            events.into_iter().for_each(|events| events.retain(|event| event["block_height"].as_u64() < Some(checkpoint)));
+            page
         }
-        let mut page = get_json(&format!("{base}{uri}")).await.unwrap().1;
-        page.as_object_mut().unwrap().remove("scanned_height");
-        let events = page.get_mut("events").and_then(|events| events.as_array_mut());
-        events
-            .into_iter()
-            .for_each(|events| events.retain(|event| event["block_height"].as_u64() < Some(checkpoint)));
-        axum::Json(page)
-    });
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (project, store) =
-        consumer(&format!("secondlayer = \"http://{}\"", listener.local_addr().unwrap())).await;
-    tokio::spawn(axum::serve(listener, server).into_future());
+    }).await;
     project.edit(
         "[pipelines.market.tables.sales]",
         "[pipelines.market.tables.prints]\nevent = \"print\"\n[pipelines.market.tables.sales]",
@@ -99,6 +110,64 @@ async fn secondlayer_is_not_read_past_the_decoder_of_any_type_that_is_wanted() {
     decoded.store(9, Relaxed);
     converge(&store, &chain[..8]).await;
     assert_eq!(store.select("prints", "block_height").await.len(), 8);
+}
+
+#[tokio::test]
+async fn g3_rows_of_a_branch_that_secondlayer_left_and_came_back_from_are_not_kept() {
+    let mut rng = seeded();
+    for is_counterfoil in [true, false] {
+        let first = extended(&mut rng, &[], &[1; 5]);
+        let (detour, chain) = (extended(&mut rng, &first[..4], &[1; 2]), extended(&mut rng, &first, &[1; 2]));
+        let (station, _running) = Station::holding(&first).await;
+        // The first request for rows waits twice for a push: before it is answered, and after.
+        let (pushing, has_forked) = (Arc::new(Barrier::new(2)), Arc::new(AtomicBool::new(false)));
+        let (base, waiting) = (station.project.url(""), pushing.clone());
+        let (project, store) = behind_front(move |uri| {
+            let (base, waiting) = (base.clone(), waiting.clone());
+            let forks = uri.path().ends_with("transactions") && !has_forked.swap(true, Relaxed);
+            async move {
+                let ask = |path: String| get_page(format!("{base}{path}"));
+                let pause = || async {
+                    for _ in 0..if forks { 2 } else { 0 } {
+                        waiting.wait().await;
+                    }
+                };
+                pause().await;
+                let mut page = ask(uri.to_string()).await;
+                pause().await;
+                // As its own server does, this lists the forks at a page's rows.
+                if !is_counterfoil {
+                    page.as_object_mut().unwrap().remove("scanned_height");
+                    page["reorgs"] = match page["transactions"][0]["cursor"].as_str() {
+                        Some(row) => {
+                            ask(format!("/v1/index/transactions?cursor={row}")).await["reorgs"].take()
+                        }
+                        None => json!([]),
+                    };
+                }
+                page
+            }
+        })
+        .await;
+        let _running = project.spawn("run");
+        for branch in [&detour, &chain] {
+            pushing.wait().await;
+            station.follow(branch).await;
+            pushing.wait().await;
+        }
+        converge(&store, &chain).await;
+    }
+}
+
+#[tokio::test]
+async fn secondlayer_is_read_on_past_a_short_page_of_blocks() {
+    let chain = extended(&mut seeded(), &[], &[1; 9]);
+    let (station, _running) = Station::holding(&chain).await;
+    let base = station.project.url("");
+    let (project, store) =
+        behind_front(move |uri| get_page(format!("{base}{uri}").replace("limit=1000", "limit=2"))).await;
+    project.succeed("run --once").await;
+    converge(&store, &chain).await;
 }
 
 fn archive(blocks: &[Block], line_end: &str) -> Vec<u8> {
