@@ -89,6 +89,18 @@ BUGS = [
         ".min(floor.height())",
         ".min(if BUG { Some(u64::MAX) } else { floor.height() })",
     ),
+    (
+        "Parquet keeps the files that a crash left past the receipt",
+        "sinks/src/parquet/mod.rs",
+        "Some(stored) => directory.cut(",
+        "Some(_) if BUG => Ok(()), Some(stored) => directory.cut(",
+    ),
+    (
+        "Secondlayer's page is not checked against its anchor",
+        "stacks/src/secondlayer/mod.rs",
+        "anchor.hash != blocks[0].hash()",
+        "!BUG && anchor.hash != blocks[0].hash()",
+    ),
 ]
 
 

@@ -208,8 +208,9 @@ async fn the_inbox_gives_back_the_room_of_blocks_that_the_index_holds_for_good()
     station.project.edit("[pipelines.market]", "finality_depth = 0\n[pipelines.market]");
     station.project.write("all.tsv.gz", archive(&chain, "\n"));
     station.project.succeed("import stacks all.tsv.gz").await;
-    assert!(
-        station.project.path("index/inbox.db").metadata().unwrap().len() < 2 << 20,
-        "the blocks took 5 MB"
-    );
+    let inbox =
+        counterfoil::sinks::sqlite::rusqlite::Connection::open(station.project.path("index/inbox.db"))
+            .unwrap();
+    let size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
+    assert!(inbox.query_row(size, [], |row| row.get::<_, u32>(0)).unwrap() < 2 << 20, "the blocks took 5 MB");
 }
