@@ -74,7 +74,7 @@ fn panicked() -> Error {
     Error::Refused("the source or its decoder panicked. Please report this".into())
 }
 
-/// A reader that, while it is catching up, reads the next page as its caller decodes the last.
+/// A reader that, while it is catching up, reads the next page as its caller decodes the last. Not cancel-safe.
 pub(crate) struct Eager<B> {
     reader: Arc<Mutex<Box<dyn Reader<Batch = B>>>>,
     ahead: Option<(AbortOnDropHandle<Result<Page<B>>>, SemaphorePermit<'static>)>,

@@ -188,7 +188,7 @@ impl Writer {
     fn seal(&mut self, bytes: &[u8], first_ordinal: u64) -> Result<(Segment, Arc<Run>)> {
         let (segment_id, run_id) = (self.take_file_id(), self.take_file_id());
         let (folder, frame_bytes) = (&self.folder, self.tuning.frame_bytes);
-        let written = std::thread::scope(|scope| {
+        let (segment, run) = std::thread::scope(|scope| {
             let segment = scope.spawn(|| {
                 Segment::write(&folder.join(SEGMENTS), segment_id, first_ordinal, bytes, frame_bytes)
             });
@@ -197,14 +197,14 @@ impl Writer {
             let run = Run::write(&folder.join(DIRECTORY), run_id, extent, postings.into_iter().map(unpack));
             (segment.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), run)
         });
-        match written {
+        match (segment, run) {
             (Ok(segment), Ok(run)) => Ok((segment, Arc::new(run))),
-            (Ok(segment), Err(error)) => {
-                self.remove_files([&segment], []);
-                Err(file_error(folder, &error))
-            }
             (Err(error), _) => {
                 self.remove_files([], [run_id]);
+                Err(file_error(folder, &error))
+            }
+            (Ok(segment), Err(error)) => {
+                self.remove_files([&segment], [run_id]);
                 Err(file_error(folder, &error))
             }
         }

@@ -1,7 +1,7 @@
 //! Secondlayer's list routes.
 
 use crate::{BlockFacts, Filter, Kind, Selector};
-use counterfoil_core::{BlockHash, Error, Result, records::Header};
+use counterfoil_core::{BlockHash, Error, Position, Result, records::Header};
 use counterfoil_net::{Method, Remote, RequestBuilder};
 use serde::{
     Deserialize,
@@ -43,11 +43,27 @@ pub(super) struct Reorg {
 }
 
 impl<R> Listing<R> {
-    /// The parameter that asks for the page after this one, which `from` asked for. A page may be short, or even
-    /// empty, and not be the last.
-    pub fn next_from(&self, from: &str) -> Option<String> {
-        let cursor = form_urlencoded::byte_serialize(self.next_cursor.as_ref()?.as_bytes());
-        Some(format!("cursor={}", String::from_iter(cursor))).filter(|next| next != from)
+    /// Fails unless the server's tip is at `height` or above. It falls while a new branch is decoded, and a page
+    /// then stops short in silence.
+    pub fn reaching(self, height: u64) -> Result<Self> {
+        if self.tip.block_height < height { Err(Error::Unanchored) } else { Ok(self) }
+    }
+}
+
+/// Where a page begins.
+#[derive(Clone, Copy)]
+pub(super) enum Bound {
+    From { height: u64 },
+    After(Position),
+}
+
+impl Bound {
+    pub fn query(self, last_height: u64) -> String {
+        let from = match self {
+            Self::From { height } => format!("from_height={height}"),
+            Self::After(cursor) => format!("cursor={cursor}"),
+        };
+        format!("{from}&to_height={last_height}&limit={PAGE_ROWS}")
     }
 }
 
@@ -109,6 +125,28 @@ pub(super) fn seconds(time: Option<&str>) -> u64 {
 impl Api {
     pub async fn list<R: DeserializeOwned>(&self, route: &str, query: &str) -> Result<Listing<R>> {
         self.parse(&self.list_body(route, query).await?)
+    }
+
+    /// Where the page after `listing`, which began at `bound`, begins. One may be short, or even empty, and not be
+    /// the last.
+    pub fn next_bound<R>(
+        &self,
+        bound: Bound,
+        listing: &Listing<R>,
+        last_height: u64,
+    ) -> Result<Option<Bound>> {
+        let Some(text) = &listing.next_cursor else { return Ok(None) };
+        let cursor = text.split_once(':').and_then(|(height, index)| {
+            Some(Position { height: height.parse().ok()?, index: index.parse().ok()? })
+        });
+        match (bound, cursor) {
+            (Bound::After(before), Some(cursor)) if cursor == before => Ok(None),
+            (Bound::After(before), Some(cursor)) if cursor < before => {
+                Err(self.remote.unavailable("sent a cursor that goes back"))
+            }
+            (_, Some(cursor)) => Ok((cursor.height <= last_height).then_some(Bound::After(cursor))),
+            (_, None) => Err(self.remote.unavailable("sent a cursor that is not HEIGHT:INDEX")),
+        }
     }
 
     pub async fn list_body(&self, route: &str, query: &str) -> Result<Vec<u8>> {

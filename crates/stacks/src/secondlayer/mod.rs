@@ -9,7 +9,7 @@ mod api;
 mod row;
 
 use crate::{EntrySource, Filter, KIND, Kind, Selector, StacksChain};
-use api::{Api, BlockRow, Listing, PAGE_ROWS, Reorg, Skimmed};
+use api::{Api, BlockRow, Bound, Listing, PAGE_ROWS, Reorg, Skimmed};
 use counterfoil_core::{
     BlockHash, BlockRef, Error, Head, Network, Page, Query, Reader, Result, Source, Span, Standing,
     async_trait, records::Records,
@@ -82,15 +82,11 @@ impl StacksChain for Secondlayer {
 impl Server {
     /// Every block of `heights`, each the parent of the next, from `/blocks` or `/canonical`.
     async fn blocks(&self, route: &str, heights: RangeInclusive<u64>) -> Result<Vec<BlockRow>> {
-        let (mut rows, mut next_from) =
-            (Vec::<BlockRow>::new(), Some(format!("from_height={}", heights.start())));
-        while let Some(from) = next_from.filter(|_| rows.len() < heights.clone().count()) {
-            let query = format!("{from}&to_height={}&limit={PAGE_ROWS}", heights.end());
-            let listing = self.api.list(route, &query).await?;
-            if listing.tip.block_height < *heights.end() {
-                return Err(Error::Unanchored);
-            }
-            next_from = listing.next_from(&from);
+        let (mut rows, mut next, last) =
+            (Vec::<BlockRow>::new(), Some(Bound::From { height: *heights.start() }), *heights.end());
+        while let Some(bound) = next.filter(|_| rows.len() < heights.clone().count()) {
+            let listing = self.api.list(route, &bound.query(last)).await?.reaching(last)?;
+            next = self.api.next_bound(bound, &listing, last)?;
             rows.extend(listing.rows);
         }
         if let Some((height, _)) = heights
@@ -123,11 +119,8 @@ impl Server {
         } else {
             format!("from_height={height}")
         };
-        Ok(self
-            .api
-            .list::<Skimmed>("transactions", &format!("{from}&to_height={height}&limit=1"))
-            .await?
-            .reorgs)
+        let query = format!("{from}&to_height={height}&limit=1");
+        Ok(self.api.list::<Skimmed>("transactions", &query).await?.reaching(height)?.reorgs)
     }
 
     fn no_block_yet(&self) -> Error {
@@ -231,33 +224,29 @@ impl Selection {
 
     /// The rows of every query from `first` to `last`, which is lowered if there are very many.
     async fn rows(&self, first: u64, last: &mut u64) -> Result<Vec<Row>> {
-        let mut parsing = JoinSet::new();
+        let (api, mut parsing) = (&self.server.api, JoinSet::new());
         for (route, parameters) in self.queries.iter() {
-            let (mut next_from, mut count) = (Some(format!("from_height={first}")), 0);
-            while let Some(from) = next_from {
-                let query = format!("{parameters}&{from}&to_height={last}&limit={PAGE_ROWS}");
-                let (server, body) = (
-                    self.server.clone(),
-                    self.server.api.list_body(route, query.trim_start_matches('&')).await?,
-                );
-                let listing: Listing<Skimmed> = server.api.parse(&body)?;
-                // Its tip falls while it decodes a new branch, and a page then stops short in silence.
-                if listing.tip.block_height < *last {
-                    return Err(Error::Unanchored);
-                }
+            let (mut next, mut count) = (Some(Bound::From { height: first }), 0);
+            while let Some(bound) = next {
+                let query = format!("{parameters}&{}", bound.query(*last));
+                let body = api.list_body(route, query.trim_start_matches('&')).await?;
+                let listing = api.parse::<Listing<Skimmed>>(&body)?.reaching(*last)?;
                 count += listing.rows.len();
                 if let Some(row) = listing.rows.last().filter(|_| count >= ROWS_PER_QUERY) {
                     *last = row.block_height.clamp(first, *last);
                 }
-                next_from = listing.next_from(&from);
+                next = api.next_bound(bound, &listing, *last)?;
                 // The server makes the next page meanwhile.
+                let server = self.server.clone();
                 parsing.spawn(async move { server.api.parse::<Listing<Row>>(&body) });
             }
         }
         let mut rows = Vec::new();
-        for listing in parsing.join_all().await {
+        while let Some(parsed) = parsing.join_next().await {
+            let listing =
+                parsed.map_err(|error| Error::Unavailable(format!("a page was not read: {error}")))??;
             rows.extend(
-                listing?.rows.into_iter().filter(|row| (first..=*last).contains(&row.position.height)),
+                listing.rows.into_iter().filter(|row| (first..=*last).contains(&row.position.height)),
             );
         }
         rows.sort_by_key(|row| row.position);
@@ -268,7 +257,8 @@ impl Selection {
     /// A page during whose reading no fork touched it. Any that did would have replaced its last block.
     async fn steady_page(&self, span: Span, last: u64, head: Head) -> Result<Page<Records>> {
         let mut earlier = Vec::new();
-        loop {
+        // A fork that the first reading hears of may be an old one, which the second then shows.
+        for _ in 0..2 {
             let page = self.page(span, last, head).await?;
             let forks = match page.blocks.last().filter(|end| Some(end.height) > head.finalized_height()) {
                 Some(end) => self.server.forks_at(end.height).await?,
@@ -277,8 +267,9 @@ impl Selection {
             if forks.iter().all(|fork| earlier.contains(fork)) {
                 return Ok(page);
             }
-            earlier.extend(forks);
+            earlier = forks;
         }
+        Err(Error::Unanchored)
     }
 
     /// A page from the span's cursor towards `last`.

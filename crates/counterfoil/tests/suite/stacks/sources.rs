@@ -170,6 +170,26 @@ async fn secondlayer_is_read_on_past_a_short_page_of_blocks() {
     converge(&store, &chain).await;
 }
 
+#[tokio::test]
+async fn a_cursor_of_secondlayers_that_goes_round_in_circles_is_reported() {
+    let (station, _running) = Station::holding(&extended(&mut seeded(), &[], &[1; 9])).await;
+    let base = station.project.url("");
+    let (project, _store) = behind_front(move |uri| {
+        let url = format!("{base}{uri}");
+        async move {
+            let mut page = get_page(url.clone()).await;
+            if url.contains("transactions") {
+                page["next_cursor"] = json!(if url.contains("cursor=5:0") { "2:0" } else { "5:0" });
+            }
+            page
+        }
+    })
+    .await;
+    let _running = project.spawn("run");
+    let health = project.health("market", json!({"state": "retrying", "checkpoint": null})).await;
+    assert!(health["reason"].as_str().unwrap().contains("a cursor that goes back"), "{health}");
+}
+
 fn archive(blocks: &[Block], line_end: &str) -> Vec<u8> {
     let mut file = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     for (id, block) in blocks.iter().enumerate() {
