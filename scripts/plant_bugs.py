@@ -101,6 +101,12 @@ BUGS = [
         "anchor.hash != blocks[0].hash()",
         "!BUG && anchor.hash != blocks[0].hash()",
     ),
+    (
+        "a replica keeps its own copy of blocks that it takes from the archive",
+        "index/src/store/adopt.rs",
+        'change.cut_tail("<", end.next_height)',
+        'change.cut_tail("<", if BUG { 0 } else { end.next_height })',
+    ),
 ]
 
 

@@ -95,7 +95,11 @@ impl Desk {
                 if let Err(error) = replaced {
                     // Reads stay right with more runs, only slower.
                     tracing::warn!("the index cannot merge its directory for now: {error}");
-                    return std::thread::park_timeout(MERGE_PAUSE);
+                    return std::thread::park_timeout(if is_simulated() {
+                        Duration::ZERO
+                    } else {
+                        MERGE_PAUSE
+                    });
                 }
                 if cancelled.load(Relaxed) {
                     return;

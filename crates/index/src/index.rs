@@ -12,7 +12,7 @@ use crate::{
 };
 use counterfoil_core::{
     Catalog, Checkpoint, Decode, Decoded, Error, Pipeline, Question, Result, Rewind, Source,
-    local::{Worker, file_error, lock_writer},
+    local::{Worker, file_error, is_simulated, lock_writer},
     records::Records,
 };
 use parking_lot::Mutex;
@@ -307,7 +307,9 @@ impl Index {
                 } else if wants_merge && keeper.merging.as_ref().is_none_or(Chore::is_done) {
                     keeper.merging = Some(index.desk(keeper).merge(folder.join(DIRECTORY)));
                 }
-                if let Some(archive) = archive.clone().filter(|_| keeper.syncing.is_none()) {
+                // A simulation chooses when to sync.
+                if let Some(archive) = archive.clone().filter(|_| keeper.syncing.is_none() && !is_simulated())
+                {
                     keeper.syncing = Some(index.desk(keeper).keep_in_sync(archive));
                 }
                 outcome.map(Some)

@@ -31,7 +31,11 @@ fn is_final(truth: &Truth, block: Option<BlockRef>) -> Verdict {
 pub fn index(index: &Index, truth: &Truth) -> Verdict {
     let Ok(snapshot) = index.snapshot() else { return Ok(()) };
     let Some(height) = snapshot.heights.clone().next_back() else { return Ok(()) };
-    let parent_hash = snapshot.hash_at(height).map_err(|error| error.to_string())?;
+    let parent_hash = match snapshot.hash_at(height) {
+        // Its archive is down.
+        Err(error) if error.is_transient() => return Ok(()),
+        hash => hash.map_err(|error| error.to_string())?,
+    };
     let branch = truth.before(counterfoil_core::Cursor { next_height: height + 1, parent_hash })?;
     same(
         "the count of records",

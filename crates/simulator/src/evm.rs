@@ -15,7 +15,7 @@ use counterfoil_core::{
 use counterfoil_evm::{
     EventTable, EvmChain, LogCatalog, LogTables, Portal, PortalOptions, Rpc, RpcOptions, TableDecoder,
 };
-use counterfoil_index::{Index, Tuning};
+use counterfoil_index::{Archive, Index, Tuning};
 use counterfoil_sim::{
     Chain, Node, NodeLimits, PortalQuirk, Reply, SimLog, TOKEN, TRANSFER_SIGNATURE,
     dex::{self, FACTORIES, POOL_CREATED, SWAP},
@@ -180,8 +180,8 @@ impl World for Evm {
         }
     }
 
-    fn index(&self, folder: &Path, tuning: Tuning) -> Index {
-        Index::with_options("main", folder, LogCatalog::new([]), tuning, None)
+    fn index(&self, folder: &Path, tuning: Tuning, archive: Option<Archive>) -> Index {
+        Index::with_options("main", folder, LogCatalog::new([]), tuning, archive)
     }
 
     fn filling(&self, way: Way, _: &Index, _: &mut JoinSet<Result<()>>) -> Result<RecordSource> {

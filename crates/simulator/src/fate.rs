@@ -78,11 +78,16 @@ impl Fate {
         tokio::time::sleep(Duration::from_millis(self.number(..=most_ms))).await;
     }
 
+    /// Counts what happens out of sight of the clock.
+    pub fn count(&self, what: &'static str) {
+        *self.0.lock().counts.entry(what).or_default() += 1;
+    }
+
     pub fn note(&self, what: &'static str, detail: Arguments<'_>) {
+        self.count(what);
         let mut state = self.0.lock();
         let time = state.began_at.get_or_insert_with(Instant::now).elapsed();
         (time, what).hash(&mut state.digest);
-        *state.counts.entry(what).or_default() += 1;
         if state.is_verbose {
             println!("{:8.3} {what} {detail}", time.as_secs_f64());
         }

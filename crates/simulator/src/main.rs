@@ -1,6 +1,7 @@
 //! The deterministic simulation: the real loop, sources, index, servers and embedded sinks, on one thread
 //! and a virtual clock. A seed decides everything that happens, so a failure replays from its seed.
 
+mod bucket;
 mod checks;
 mod config;
 mod evm;

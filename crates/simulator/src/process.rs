@@ -1,6 +1,7 @@
 //! Simulated processes: an index with its server, a pipeline, or both.
 
 use crate::{
+    bucket::Bucket,
     checks::{self, Inspector},
     config::Config,
     fate::Fate,
@@ -10,12 +11,12 @@ use crate::{
     truth::Truth,
     world::{Way, World},
 };
-use counterfoil_core::{Health, Pipeline, Result, Shutdown, Sink, Source, Start};
-use counterfoil_index::{Index, IndexSink, Tuning, feed::Upstream};
+use counterfoil_core::{Error, Health, Pipeline, Result, Shutdown, Sink, Source, Start};
+use counterfoil_index::{Archive, Index, IndexSink, Tuning, feed::Upstream};
 use counterfoil_server::Server;
 use counterfoil_sinks::{TableSink, Tables};
 use parking_lot::Mutex;
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use tokio::task::JoinSet;
 
 pub const PIPELINE: &str = "pipeline";
@@ -39,11 +40,20 @@ pub struct Stage {
     pub folder: PathBuf,
     /// Whether an index is read through its feed, or else as if it were a Portal or Secondlayer.
     pub has_feed: bool,
+    /// Where the indexes have their archive, if they do.
+    pub bucket: Option<Arc<Bucket>>,
+    /// Why each host's last sync failed, if it did.
+    pub sync_failures: Mutex<BTreeMap<&'static str, Option<String>>>,
     pub truth: Mutex<Truth>,
     pub config: Mutex<Config>,
     pub inspector: Mutex<Inspector>,
     /// That of the pipeline's newest run.
     pub health: Mutex<Option<Health>>,
+}
+
+/// Lets an outage pass.
+pub fn tolerate(error: Error) -> Result<()> {
+    if error.is_transient() { Ok(()) } else { Err(error) }
 }
 
 fn spawn<S: Source, K: Sink<Batch = S::Batch>>(
@@ -57,11 +67,16 @@ fn spawn<S: Source, K: Sink<Batch = S::Batch>>(
 
 impl Stage {
     /// Small sizes, so that a short chain fills many segments, frames and pages.
-    pub fn index(&self, host: &str) -> Index {
+    pub fn index(&self, role: Role) -> Index {
         let size = |range| self.fate.number(range) as usize;
         let (segment_bytes, frame_bytes, page_bytes) = (size(2000..20_000), size(200..3000), size(300..9000));
         let tuning = Tuning { segment_bytes, frame_bytes, page_bytes, scan_frames: size(1..40) as u32 };
-        self.world.index(&self.folder.join(host), tuning)
+        let is_replica = role.index.is_some_and(|hosts| !hosts.is_empty());
+        let archive = self
+            .bucket
+            .clone()
+            .map(|bucket| Archive::in_store(bucket, self.fate.pick(&[0, 20_000, 2 << 20]), is_replica));
+        self.world.index(&self.folder.join(role.host), tuning, archive)
     }
 
     pub fn sink(&self, tables: Tables) -> Box<dyn TableSink> {
@@ -91,10 +106,24 @@ impl Stage {
         self.fate.judge(ended.or_else(|error| if error.contains(CRASH) { Ok(()) } else { Err(error) }));
     }
 
+    async fn keep_in_sync(self: Arc<Self>, index: Index, host: &'static str) -> Result<()> {
+        loop {
+            self.fate.pause(2000).await;
+            let outcome = index.sync_archive().await;
+            self.fate.note("sync", format_args!("of {host} to {:?}", index.archive_report()));
+            self.sync_failures.lock().insert(host, outcome.as_ref().err().map(Error::to_string));
+            outcome.or_else(tolerate)?;
+            self.fate.judge(
+                checks::index(&index, &self.truth.lock())
+                    .map_err(|violation| format!("after a sync of {host}, {violation}")),
+            );
+        }
+    }
+
     async fn work(self: &Arc<Self>, role: Role, shutdown: Shutdown) -> Result<()> {
         let (mut tasks, mut nearest, mut _serving) = (JoinSet::new(), Way::Origin, None);
         if let Some(hosts) = role.index {
-            let index = self.index(role.host);
+            let index = self.index(role);
             index.open(None).await?;
             let way = match self.way_to(hosts) {
                 Some(Way::Upstream(upstream)) => Way::Upstream(upstream.every_block()),
@@ -113,6 +142,9 @@ impl Stage {
                 check: Box::new(move || checks::index(&checked, &stage.truth.lock())),
             };
             spawn(&mut tasks, Pipeline::new(index.name(), source, sink).start(Start::First), &shutdown);
+            if self.bucket.is_some() {
+                tasks.spawn(self.clone().keep_in_sync(index.clone(), role.host));
+            }
             let server = Server { indexes: vec![(index.clone(), None)], ..Server::default() };
             _serving = role.pipeline.is_none().then(|| self.network.serve(role.host, server.routes()));
             nearest = Way::Index(index);

@@ -10,7 +10,7 @@ use counterfoil_core::{
     BlockHash, BlockRef, Result,
     table::{ChainTables, RecordSource},
 };
-use counterfoil_index::{Index, Tuning};
+use counterfoil_index::{Archive, Index, Tuning};
 use counterfoil_sim::{
     Rng,
     stacks::{self, Account, Tx, clarity},
@@ -111,8 +111,8 @@ impl World for Stacks {
         (base.height + 1..=base.height + count).map(block).collect()
     }
 
-    fn index(&self, folder: &Path, tuning: Tuning) -> Index {
-        Index::with_options("main", folder, StacksCatalog, tuning, None)
+    fn index(&self, folder: &Path, tuning: Tuning, archive: Option<Archive>) -> Index {
+        Index::with_options("main", folder, StacksCatalog, tuning, archive)
     }
 
     fn filling(&self, way: Way, index: &Index, tasks: &mut JoinSet<Result<()>>) -> Result<RecordSource> {

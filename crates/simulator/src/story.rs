@@ -1,12 +1,13 @@
 //! One seed's story: a stormy phase, a calm one, and the verdict.
 
 use crate::{
+    bucket::Bucket,
     checks::Inspector,
     config::{Config, MAIN},
     evm::Evm,
     fate::{Fate, Trouble},
     network::Network,
-    process::{PIPELINE, Role, Stage},
+    process::{PIPELINE, Role, Stage, tolerate},
     stacks::Stacks,
     store::Store,
     truth::Truth,
@@ -91,11 +92,14 @@ impl Story {
         if !has_feed {
             fate.note(if is_evm { "index as a Portal" } else { "index as Secondlayer" }, format_args!(""));
         }
+        let bucket = (has_feed && fate.one_in(3)).then(|| Arc::new(Bucket(fate.clone(), Default::default())));
         let stage = Stage {
             fate: fate.clone(),
             network,
             folder: folder.into(),
             has_feed,
+            bucket,
+            sync_failures: Default::default(),
             truth: Truth::new(world.genesis()).into(),
             world,
             config: config.into(),
@@ -168,7 +172,7 @@ impl Story {
         sleep(Duration::from_millis(1)).await;
     }
 
-    /// Stops the pipeline to grow its config, rewind it or drop a table; or rewinds an index.
+    /// Stops the pipeline to grow its config, rewind it or drop a table; or rewinds or resets an index.
     async fn operate(&mut self) -> Result<()> {
         let stage = self.stage.clone();
         let (fate, layout, tip_height) = (&stage.fate, stage.world.layout(), stage.truth.lock().tip_height());
@@ -177,7 +181,12 @@ impl Story {
         if choice == 0 && self.is_evm && self.processes[0].role.index.is_some() {
             self.stop(0).await;
             fate.note("rewind of an index", format_args!("to {height}"));
-            return stage.index(INDEXER.host).rewind(height).await.map(drop);
+            return stage.index(INDEXER).rewind(height).await.map(drop).or_else(tolerate);
+        }
+        if choice == 3 && self.processes.len() == 3 {
+            self.stop(1).await;
+            fate.note("reset of a replica", format_args!(""));
+            return stage.index(REPLICA).reset().await;
         }
         self.stop(self.processes.len() - 1).await;
         let mut sink = stage.sink(Tables::default());
@@ -222,7 +231,9 @@ impl Story {
             let (truth, report) =
                 (stage.truth.lock(), stage.health.lock().as_ref().map(|health| health.report()));
             let height = if config.finalized_only { truth.final_height } else { truth.tip_height() };
+            let sync_failure = stage.sync_failures.lock().values().flatten().next().cloned();
             outcome = match report {
+                _ if sync_failure.is_some() => Err(format!("an archive is stuck: {sync_failure:?}")),
                 Some(report) if report.scanned_height == Some(height) && report.ready => {
                     return stage.inspector.lock().end(stage.world.layout(), &truth, &config, height);
                 }

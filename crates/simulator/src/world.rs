@@ -8,7 +8,7 @@ use counterfoil_core::{
     BlockHash, BlockRef, Result,
     table::{ChainTables, RecordSource},
 };
-use counterfoil_index::{Index, Tuning, feed::Upstream};
+use counterfoil_index::{Archive, Index, Tuning, feed::Upstream};
 use std::{path::Path, sync::Arc};
 use tokio::task::JoinSet;
 
@@ -33,7 +33,7 @@ pub trait World: Send + Sync {
     /// May let the nodes that lag, or are stuck on a branch that has lost, catch up.
     fn drift(&self) {}
 
-    fn index(&self, folder: &Path, tuning: Tuning) -> Index;
+    fn index(&self, folder: &Path, tuning: Tuning, archive: Option<Archive>) -> Index;
 
     /// What fills `index`, which is open. Whatever must run beside it goes into `tasks`.
     fn filling(&self, way: Way, index: &Index, tasks: &mut JoinSet<Result<()>>) -> Result<RecordSource>;

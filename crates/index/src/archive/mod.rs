@@ -140,11 +140,21 @@ impl Archive {
             .build()
             .map_err(|error| refuse(&causes(&error)))?;
         Ok(Self {
-            store: Arc::new(store),
             prefix: Path::from_url_path(url.path())
                 .map_err(|_| refuse("the archive's prefix has an empty or a hidden part"))?,
             label: format!("s3://{bucket}{}", url.path()),
             secrets,
+            ..Self::in_store(Arc::new(store), local_bytes, is_replica)
+        })
+    }
+
+    /// The archive that is all of `store`, which must have conditional writes.
+    pub fn in_store(store: Arc<dyn ObjectStore>, local_bytes: u64, is_replica: bool) -> Self {
+        Self {
+            label: store.to_string(),
+            store,
+            prefix: Path::default(),
+            secrets: Vec::new(),
             is_replica,
             local_bytes,
             // The other half is for the newest files that the archiver wrote itself.
@@ -152,7 +162,7 @@ impl Archive {
             outage: Mutex::default(),
             progress: Mutex::default(),
             report: Mutex::default(),
-        })
+        }
     }
 
     fn path(&self, name: &str) -> Path {
