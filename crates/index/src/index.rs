@@ -2,6 +2,7 @@
 
 use crate::{
     Archive, ArchiveReport, IndexSink, Prepared, Snapshot,
+    bells::Bells,
     chores::{Chore, Desk},
     read::Budget,
     store::{
@@ -58,6 +59,7 @@ pub(crate) struct Shared {
     pub archive: Option<Arc<Archive>>,
     /// `None` until the index has been opened and has a checkpoint.
     pub snapshots: watch::Sender<Option<Arc<Snapshot>>>,
+    pub bells: Bells,
     /// Why there will be no snapshot, so that consumers need not wait for one.
     pub refusal: Mutex<Option<String>>,
     /// Each by its filter's text, and the size of all those texts.
@@ -103,6 +105,7 @@ impl Index {
             tuning,
             archive: archive.map(Arc::new),
             snapshots: watch::Sender::new(None),
+            bells: Bells::new(),
             refusal: Mutex::default(),
             prepared: Mutex::default(),
             keeper: Worker::new(Keeper { merging: None, syncing: None, writer: Arc::default(), lock: None }),
@@ -283,7 +286,7 @@ impl Index {
             .keeper
             .run(move |keeper| {
                 index.lock(keeper)?;
-                let Shared { folder, catalog, tuning, snapshots, archive, .. } = &*index.0;
+                let Shared { folder, catalog, tuning, snapshots, bells, archive, .. } = &*index.0;
                 let mut slot = keeper.writer.lock();
                 if slot.is_none() {
                     let begin = || first.map(|first| Manifest::create(folder, &first)).transpose();
@@ -297,7 +300,8 @@ impl Index {
                 }
                 let Some(writer) = slot.as_mut() else { return Ok(None) };
                 let outcome = change(writer);
-                snapshots.send_replace(Some(Arc::new(writer.snapshot.clone())));
+                let before = snapshots.send_replace(Some(Arc::new(writer.snapshot.clone())));
+                bells.ring(before.as_deref(), &writer.snapshot);
                 let wants_merge = Run::due_for_merge(&writer.snapshot.runs, &writer.snapshot.shelf).is_some();
                 drop(slot);
                 if outcome.is_err() {

@@ -5,6 +5,7 @@
 //! [feed]. It knows records and terms, not chains. `docs/index.md` describes its files.
 
 mod archive;
+mod bells;
 mod chores;
 pub mod feed;
 mod import;
@@ -19,4 +20,5 @@ pub use import::{Import, Lines, RecordedBlock};
 pub use index::{Index, Tuning};
 pub use read::{Found, Prepared};
 pub use sink::IndexSink;
+pub use source::Awaited;
 pub use store::{Fork, Snapshot};

@@ -26,6 +26,17 @@ static LONG_READS: LazyLock<Arc<Semaphore>> = LazyLock::new(|| {
     Arc::new(Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)))
 });
 
+/// What a reader that has caught up waits for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Awaited {
+    /// A record that its filter matches.
+    Match,
+    /// Any new block.
+    Block,
+    /// Any new block, or another head than this.
+    BlockOrOtherHead(Option<Head>),
+}
+
 impl Snapshot {
     /// Runs `read`, which begins at `from`: at once if it is sure to be short, or else on another thread.
     pub async fn reading<T: Send + 'static>(
@@ -55,20 +66,22 @@ impl Snapshot {
 }
 
 impl Index {
-    /// The page after the span's cursor. While `is_dull` holds for it, this waits up to `wait` for the index
-    /// to change. A fork ends the wait at once.
+    /// The page after the span's cursor. If that is not what it `awaits`, this waits up to `wait` for a page that is.
+    /// A fork ends the wait at once.
     pub async fn next_page(
         &self,
         prepared: &Arc<Prepared>,
         span: Span,
         rewinds: Option<usize>,
         wait: Duration,
-        is_dull: impl Fn(&Page<Records>) -> bool,
+        awaits: Awaited,
     ) -> Result<Page<Records>> {
         let (deadline, mut changes) = (Instant::now() + wait, self.changes());
         loop {
-            let from = Position::start_of(span.after.next_height);
-            let snapshot = self.snapshot()?;
+            // A match may become final with no new block that has one.
+            let is_choosy = awaits == Awaited::Match && !span.finalized_only && !wait.is_zero();
+            let bell = is_choosy.then(|| self.0.bells.listen(&prepared.plan)).flatten();
+            let (from, snapshot) = (Position::start_of(span.after.next_height), self.snapshot()?);
             // The reader's hashes may all still hold, and yet not its rows.
             if rewinds.is_some_and(|known| known != snapshot.network.rewinds.len()) {
                 return Err(Error::Unanchored);
@@ -76,12 +89,20 @@ impl Index {
             let page = snapshot
                 .reading(prepared.clone(), from, move |snapshot, prepared| snapshot.page(prepared, span))
                 .await?;
-            if wait.is_zero()
-                || !is_dull(&page)
-                || !matches!(timeout_at(deadline, changes.changed()).await, Ok(Ok(())))
-            {
+            let has_come = match awaits {
+                // A page that stops short of the head is news even with no match: there is more to ask for.
+                Awaited::Match => page.batch.record_count() > 0 || span.reaches_past(&page),
+                Awaited::Block => page.end().is_some(),
+                Awaited::BlockOrOtherHead(known) => page.end().is_some() || Some(page.head) != known,
+            };
+            if has_come || Instant::now() >= deadline {
                 return Ok(page);
             }
+            // However the wait ends, the page is read again.
+            let _ = match bell {
+                Some(bell) => timeout_at(deadline, bell).await.map(drop),
+                None => timeout_at(deadline, changes.changed()).await.map(drop),
+            };
         }
     }
 }
@@ -167,10 +188,9 @@ impl Reader for LocalReader {
     async fn next(&mut self) -> Result<Page<Records>> {
         let Local { index, filter, .. } = &self.source;
         let prepared = self.prepared.take().map_or_else(|| index.prepare(filter), Ok)?;
-        let (told_of, rewinds) = (self.told_of, *self.source.rewinds.lock());
-        let is_dull = move |page: &Page<Records>| page.end().is_none() && Some(page.head) == told_of;
+        let (awaits, rewinds) = (Awaited::BlockOrOtherHead(self.told_of), *self.source.rewinds.lock());
         let page =
-            index.next_page(self.prepared.insert(prepared), self.span, rewinds, LOCAL_WAIT, is_dull).await?;
+            index.next_page(self.prepared.insert(prepared), self.span, rewinds, LOCAL_WAIT, awaits).await?;
         self.span.pass(&page);
         self.told_of = Some(page.head);
         Ok(page)

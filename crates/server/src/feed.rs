@@ -8,9 +8,9 @@ use axum::{
     routing::get,
 };
 use bytes::Bytes;
-use counterfoil_core::{BlockHash, BlockRef, Page, records::Records};
+use counterfoil_core::{BlockHash, BlockRef};
 use counterfoil_index::{
-    Index,
+    Awaited, Index,
     feed::{self, Info, LONGEST_WAIT_MS, VERSION},
 };
 use serde::Deserialize;
@@ -60,15 +60,9 @@ async fn page(State(index): State<Index>, body: Bytes) -> Result<Response, Refus
         (index.prepare(request.filter.get())?, request.span(), request.every_block);
     let (rewinds, wait) = (request.rewinds, Duration::from_millis(request.wait_ms.min(LONGEST_WAIT_MS)));
     drop(body);
-    // A page that stops short of the head is news even with no match: the client has more to ask for.
-    let is_dull = |page: &Page<Records>| {
-        page.batch.record_count() == 0
-            && page
-                .end()
-                .is_none_or(|end| !every_block && end.next_height >= span.limit_exclusive(&page.head))
-    };
+    let awaits = if every_block { Awaited::Block } else { Awaited::Match };
     answer(
         "application/octet-stream",
-        feed::encode(&index.next_page(&prepared, span, rewinds, wait, is_dull).await?),
+        feed::encode(&index.next_page(&prepared, span, rewinds, wait, awaits).await?),
     )
 }

@@ -29,6 +29,7 @@ mod endpoints;
 mod examples;
 mod exchange;
 mod factories;
+mod feed;
 mod forks;
 mod growth;
 mod handlers;

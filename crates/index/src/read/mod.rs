@@ -42,7 +42,7 @@ pub(crate) struct Budget {
 /// A filter that is ready to run, and what has been learned of it.
 pub struct Prepared {
     query: Box<dyn Query>,
-    plan: Plan,
+    pub(crate) plan: Plan,
     budget: Budget,
     /// No final record matches from this position up to this height. It makes a poll of a quiet feed cost
     /// the same at any age of cursor, even where common terms never meet.
