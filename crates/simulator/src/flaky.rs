@@ -52,11 +52,11 @@ impl<K> Flaky<K> {
         outcome: Result<()>,
         tripwire: Option<Tripwire>,
     ) -> Result<()> {
+        let tripped = tripwire.filter(|tripwire| outcome.as_ref().is_err_and(|error| tripwire.caused(error)));
         // With no transaction, what a crash leaves is only put right by the next claim.
-        let is_torn = outcome.is_err() && matches!(tripwire, Some(Tripwire::Obstacle(_)));
-        let outcome =
-            outcome.map_err(|error| tripwire.as_ref().map_or(error, |_| Error::Refused(CRASH.into())));
-        drop(tripwire);
+        let is_torn = matches!(tripped, Some(Tripwire::Obstacle(_)));
+        let outcome = if tripped.is_some() { Err(Error::Refused(CRASH.into())) } else { outcome };
+        drop(tripped);
         let (what, owed) = (if outcome.is_ok() { what } else { "crash within a write" }, to.owed_heights());
         self.fate.note(what, format_args!("of {} to {:?}, owing {owed:?}", self.name, to.cursor()));
         match is_torn {

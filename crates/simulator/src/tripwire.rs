@@ -1,8 +1,11 @@
 //! Making a write fail partway, as a crash would.
 
 use crate::fate::Fate;
+use counterfoil_core::Error;
 use rusqlite::Connection;
 use std::{fs, path::PathBuf};
+
+const TRIPPED: &str = "the tripwire was reached";
 
 /// The places in a sink's files at which a write can be cut short.
 pub enum CrashPoints {
@@ -27,7 +30,7 @@ impl CrashPoints {
                 let (database, change) =
                     (Connection::open(database).expect("a database"), fate.pick(changes));
                 let sql = format!(
-                    "CREATE TRIGGER tripwire BEFORE {change} BEGIN SELECT RAISE(ABORT, 'crash'); END"
+                    "CREATE TRIGGER tripwire BEFORE {change} BEGIN SELECT RAISE(ABORT, '{TRIPPED}'); END"
                 );
                 database.execute_batch(&sql).ok().map(|()| Tripwire::Trigger(database))
             }
@@ -37,6 +40,16 @@ impl CrashPoints {
                 fs::write(&folder, "").expect("a file");
                 Some(Tripwire::Obstacle(folder))
             }
+        }
+    }
+}
+
+impl Tripwire {
+    /// Whether `error` is its doing. Any other must not pass for a crash.
+    pub fn caused(&self, error: &Error) -> bool {
+        match self {
+            Self::Trigger(_) => error.to_string().contains(TRIPPED),
+            Self::Obstacle(folder) => error.to_string().contains(&folder.display().to_string()),
         }
     }
 }
