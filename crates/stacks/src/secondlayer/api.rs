@@ -58,12 +58,12 @@ pub(super) enum Bound {
 }
 
 impl Bound {
-    pub fn query(self, last_height: u64) -> String {
+    pub fn query(self, last_height: u64, most_rows: u64) -> String {
         let from = match self {
             Self::From { height } => format!("from_height={height}"),
             Self::After(cursor) => format!("cursor={cursor}"),
         };
-        format!("{from}&to_height={last_height}&limit={PAGE_ROWS}")
+        format!("{from}&to_height={last_height}&limit={most_rows}")
     }
 }
 

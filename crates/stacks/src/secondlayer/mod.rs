@@ -11,7 +11,7 @@ mod row;
 use crate::{EntrySource, Filter, KIND, Kind, Selector, StacksChain};
 use api::{Api, BlockRow, Bound, Listing, PAGE_ROWS, Reorg, Skimmed};
 use counterfoil_core::{
-    BlockHash, BlockRef, Error, Head, Network, Page, Query, Reader, Result, Source, Span, Standing,
+    BlockHash, BlockRef, Error, Head, Network, Page, Position, Query, Reader, Result, Source, Span, Standing,
     async_trait, records::Records,
 };
 use counterfoil_net::Remote;
@@ -85,7 +85,7 @@ impl Server {
         let (mut rows, mut next, last) =
             (Vec::<BlockRow>::new(), Some(Bound::From { height: *heights.start() }), *heights.end());
         while let Some(bound) = next.filter(|_| rows.len() < heights.clone().count()) {
-            let listing = self.api.list(route, &bound.query(last)).await?.reaching(last)?;
+            let listing = self.api.list(route, &bound.query(last, PAGE_ROWS)).await?.reaching(last)?;
             next = self.api.next_bound(bound, &listing, last)?;
             rows.extend(listing.rows);
         }
@@ -114,13 +114,12 @@ impl Server {
     /// The forks that have ever replaced a block at `height`.
     async fn forks_at(&self, height: u64) -> Result<Vec<Reorg>> {
         // Secondlayer lists those at a page's rows, and Counterfoil those at its cursor.
-        let from = if self.is_counterfoil.load(Relaxed) {
-            format!("cursor={height}:0")
+        let bound = if self.is_counterfoil.load(Relaxed) {
+            Bound::After(Position { height, index: 0 })
         } else {
-            format!("from_height={height}")
+            Bound::From { height }
         };
-        let query = format!("{from}&to_height={height}&limit=1");
-        Ok(self.api.list::<Skimmed>("transactions", &query).await?.reaching(height)?.reorgs)
+        Ok(self.api.list::<Skimmed>("transactions", &bound.query(height, 1)).await?.reaching(height)?.reorgs)
     }
 
     fn no_block_yet(&self) -> Error {
@@ -228,7 +227,7 @@ impl Selection {
         for (route, parameters) in self.queries.iter() {
             let (mut next, mut count) = (Some(Bound::From { height: first }), 0);
             while let Some(bound) = next {
-                let query = format!("{parameters}&{}", bound.query(*last));
+                let query = format!("{parameters}&{}", bound.query(*last, PAGE_ROWS));
                 let body = api.list_body(route, query.trim_start_matches('&')).await?;
                 let listing = api.parse::<Listing<Skimmed>>(&body)?.reaching(*last)?;
                 count += listing.rows.len();
