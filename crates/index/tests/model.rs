@@ -331,3 +331,18 @@ async fn the_store_agrees_with_a_naive_model() {
     }
     assert!(merged_runs > 0, "no run was ever merged");
 }
+
+#[tokio::test]
+async fn blocks_are_sealed_once_final_though_later_ones_that_came_with_them_are_not() {
+    let (folder, tuning) =
+        (tempfile::tempdir().unwrap(), Tuning { segment_bytes: 12_000, ..Tuning::default() });
+    let index = Index::with_options("toy", folder.path(), Toy, tuning, None);
+    let mut model = Model::default();
+    // A block with no event takes 89 bytes, so 135 fill a segment.
+    for (blocks, finalized_height, segments) in [(200, 0, 0), (201, 150, 1)] {
+        model.blocks = (0..blocks).map(|height| (BlockHash([height + 1; 32]), Vec::new())).collect();
+        model.finalized_height = finalized_height;
+        index.pipeline(model.clone()).once(true).run(Shutdown::new()).await.unwrap();
+        assert_eq!(folder.path().join("segments").read_dir().unwrap().count(), segments);
+    }
+}

@@ -79,7 +79,8 @@ async fn a_replica_starts_from_the_archive_and_local_room_stays_bounded_through_
     .await;
     holds_the_chain(&scene.project, &scene).await;
 
-    let replica = follower(&s3, &format!("upstream = \"{}\"", scene.project.url("/chains/main")), 32);
+    // A replica seals at four times this size, which is more than two of the forks below add, and less than three.
+    let replica = follower(&s3, &format!("upstream = \"{}\"", scene.project.url("/chains/main")), 64);
     let _replica = replica.spawn("run");
     holds_the_chain(&replica, &scene).await;
     for _ in 0..3 {

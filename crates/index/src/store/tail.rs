@@ -19,6 +19,14 @@ pub(crate) struct Chunk {
     pub postings: Vec<u64>,
 }
 
+impl Chunk {
+    /// The size of its blocks below `height`.
+    pub fn bytes_below(&self, height: u64) -> usize {
+        let below = &self.frames[..self.frames.partition_point(|frame| frame.last_height < height)];
+        below.last().map_or(0, |frame| frame.end_offset as usize)
+    }
+}
+
 /// What `bytes`, which hold at least one block, cover; each block as a frame; and their sorted postings.
 ///
 /// It is all one pass, since a segment's worth of records does not fit in a cache.

@@ -137,11 +137,7 @@ impl Writer {
         self.expect_turn(checkpoint)?;
         let (mut next, floor_height) = (self.snapshot.clone(), checkpoint.trail.floor().next_height);
         let split_final = |bytes| split_blocks(bytes, |block, _| block.header.height >= floor_height);
-        let final_in_tail = next
-            .tail
-            .iter()
-            .filter(|chunk| chunk.extent.heights.end <= floor_height)
-            .map(|chunk| chunk.bytes.len());
+        let final_in_tail = next.tail.iter().map(|chunk| chunk.bytes_below(floor_height));
         let mut unsealed = batch.as_bytes();
         let mut sealed = Vec::new();
         if final_in_tail.sum::<usize>() + split_final(unsealed).0.len() >= self.tuning.segment_bytes {
