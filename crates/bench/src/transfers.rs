@@ -11,7 +11,7 @@ use counterfoil::{
     evm::{EventTable, EvmChain, Portal, Rpc, TableDecoder},
 };
 use counterfoil_sim::{Chain, Node, NodeLimits, Recording, TOKEN, TRANSFER_SIGNATURE, transfers};
-use counterfoil_testkit::{Anvil, Kind, Project, Store, transfer_rows};
+use counterfoil_testkit::{DevNode, Kind, Project, Store, transfer_rows};
 use serde_json::json;
 use std::{
     process::Command,
@@ -203,7 +203,7 @@ pub async fn providers() {
         );
     }
 
-    let anvil = Anvil::start().await;
+    let anvil = DevNode::anvil().await;
     let owner = anvil.call("eth_accounts", json!([])).await[0].take();
     let token = anvil.deploy_erc20(&owner).await;
     let project = config(

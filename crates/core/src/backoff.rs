@@ -2,17 +2,22 @@
 
 use crate::{Error, Health};
 use std::{pin::pin, time::Duration};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 const FIRST_WAIT: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 /// A provider's own hint is obeyed up to this.
 const LONGEST_HINT: Duration = Duration::from_secs(600);
+/// One that gives up does so when the truth could not be had for this long.
+const UNPROVEN_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Counts failures in a row.
 #[derive(Default)]
 pub(crate) struct Backoff {
     failures: u32,
+    /// Whether [`Error::Unproven`] becomes fatal if it lasts.
+    pub gives_up: bool,
+    unproven_since: Option<Instant>,
 }
 
 impl Backoff {
@@ -20,6 +25,14 @@ impl Backoff {
     pub(crate) async fn wait(&mut self, error: Error, health: &Health) -> Result<(), Error> {
         if !error.is_transient() {
             return Err(error);
+        }
+        match &error {
+            Error::Unproven(cause) if self.gives_up => {
+                if self.unproven_since.get_or_insert_with(Instant::now).elapsed() >= UNPROVEN_PATIENCE {
+                    return Err(Error::Refused(cause.clone()));
+                }
+            }
+            _ => self.unproven_since = None,
         }
         let mut wait = (FIRST_WAIT * (1 << self.failures.min(8))).min(LONGEST_WAIT);
         match error {
@@ -39,6 +52,7 @@ impl Backoff {
 
     pub(crate) fn reset(&mut self) {
         self.failures = 0;
+        self.unproven_since = None;
     }
 }
 

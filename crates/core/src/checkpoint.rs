@@ -92,6 +92,8 @@ impl Checkpoint {
                 next.backfills.insert(0, Backfill { next_height, held: self.question.coverage.clone() });
             }
             next.grown_at_height = trail.cursor().next_height;
+            // The backfill will store rows below the cursor, however strictly the others were read.
+            next.trail.assurance.strict_height = 0;
         }
         next
     }

@@ -1,6 +1,6 @@
 //! A decoder between a source and its sink.
 
-use crate::{Batch, BlockRef, Cursor, Head, Network, Page, Reader, Result, Source, Span, Standing};
+use crate::{Batch, BlockRef, Cursor, Head, Network, Page, Reader, Result, Source, Span, Standing, Trust};
 use async_trait::async_trait;
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -57,6 +57,10 @@ impl<S: Source, D: Decode<S::Batch>> Source for Decoded<S, D> {
         self.source.concern()
     }
 
+    fn trust(&self) -> Trust {
+        self.source.trust()
+    }
+
     async fn release(&self, floor: Cursor) -> Result<()> {
         self.source.release(floor).await
     }
@@ -71,6 +75,10 @@ impl<S: Source, D: Decode<S::Batch>> Source for Decoded<S, D> {
 
     fn read(&self, span: Span) -> Box<dyn Reader<Batch = D::Batch>> {
         Box::new(Decoded { source: self.source.read(span), decoder: self.decoder.clone() })
+    }
+
+    fn reread(&self, span: Span) -> Box<dyn Reader<Batch = D::Batch>> {
+        Box::new(Decoded { source: self.source.reread(span), decoder: self.decoder.clone() })
     }
 }
 

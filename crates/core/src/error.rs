@@ -25,6 +25,10 @@ pub enum Error {
     /// Wait: the source is short of blocks that were already read, or has only just replaced them.
     #[error("{0}")]
     Behind(String),
+    /// Wait, but give up after a while if the run is only to catch up: the source answers, but what it says cannot
+    /// be read, or be known to be whole.
+    #[error("{0}")]
+    Unproven(String),
     /// Look for a fork: the source does not confirm the block that the read was anchored on.
     #[error("the source's chain changed during a read")]
     Unanchored,
@@ -64,7 +68,14 @@ pub enum Error {
 impl Error {
     /// Whether trying again later can succeed with no person's help.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Unavailable(_) | Self::RateLimited { .. } | Self::Behind(_) | Self::Unanchored)
+        matches!(
+            self,
+            Self::Unavailable(_)
+                | Self::RateLimited { .. }
+                | Self::Behind(_)
+                | Self::Unproven(_)
+                | Self::Unanchored
+        )
     }
 
     /// The writer's place is taken.

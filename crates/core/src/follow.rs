@@ -1,7 +1,7 @@
 //! The one loop: read after the receipt, commit, and roll back on a fork.
 
 use crate::{
-    Checkpoint, Cursor, Pipeline, Result, Shutdown, Sink, Source, Step, Stream,
+    Checkpoint, Cursor, Pipeline, Result, Shutdown, Sink, Source, Step, Stream, Trail,
     growth::{Growth, Lot},
 };
 use std::{ops::ControlFlow, sync::Arc};
@@ -84,19 +84,27 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
             source = self.deadline.watch(inquiry.source(&mut self.sink, stored)).await?;
             if !stored.backfills.is_empty() {
                 let owed = self.deadline.watch(inquiry.owed(&mut self.sink, stored)).await?;
-                growth = Some(Growth::new(owed, self.options.gather, self.health.of_growth()));
+                growth =
+                    Some(Growth::new(owed, self.options.gather, self.health.of_growth(), self.options.once));
             }
         }
         self.source.release(stored.trail.floor()).await?;
         let (trail, network) = (stored.trail.clone(), Some(stored.network.clone()));
-        Ok((Stream::resume(source, trail, self.options, self.health(), network), growth))
+        let stream = Stream::resume(source, trail, self.options, self.health(), network)
+            // Until a backfill is done, the trail counts other events than this source gives.
+            .putting_off_rechecks(growth.is_some())
+            .feeding_an_index(self.keeps_quiet_blocks);
+        Ok((stream, growth))
     }
 
     /// Whether a consumer that has got as far as `stream` has anything to write. On a quiet feed it has not.
     fn needs_commit(&self, stored: &Checkpoint, stream: &AnyStream<S::Batch>) -> bool {
         let trail = stream.trail();
         let rewalked_blocks = trail.floor().next_height.saturating_sub(stored.cursor().next_height);
+        let recheck_height = |trail: &Trail| trail.assurance.recheck_height;
         trail.receipt() != stored.receipt()
+            || (recheck_height(trail) != recheck_height(&stored.trail)
+                && recheck_height(&trail.durable()) != recheck_height(&stored.trail))
             || (self.keeps_quiet_blocks && *trail != stored.trail)
             || (self.source.walks() && rewalked_blocks > MOST_BLOCKS_REWALKED)
     }
@@ -138,8 +146,11 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
         &mut self,
         stored: &mut Checkpoint,
         stream: &mut AnyStream<S::Batch>,
-        lot: Lot<S::Batch>,
+        mut lot: Lot<S::Batch>,
     ) -> Result<()> {
+        if let Some(inquiry) = &self.inquiry {
+            lot.batch = self.deadline.watch(inquiry.fit(&mut self.sink, stored, lot.batch)).await?;
+        }
         stream.count_in(&lot.batch);
         let next = self.successor(stored, stream).filled_to(lot.next_height);
         self.commit(lot.batch, next, stored).await

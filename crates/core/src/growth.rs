@@ -28,6 +28,11 @@ pub trait Inquiry<K: Sink>: Send + Sync + 'static {
     /// What goes on from the cursor of `stored`.
     async fn source(&self, sink: &mut K, stored: &Checkpoint) -> Result<Arc<dyn Source<Batch = K::Batch>>>;
 
+    /// Makes a `batch` of what is owed fit beside what the sink holds.
+    async fn fit(&self, _sink: &mut K, _stored: &Checkpoint, batch: K::Batch) -> Result<K::Batch> {
+        Ok(batch)
+    }
+
     /// What the backfills of `stored` owe.
     async fn owed(&self, sink: &mut K, stored: &Checkpoint) -> Result<Arc<dyn Source<Batch = K::Batch>>>;
 }
@@ -43,6 +48,7 @@ pub(crate) struct Growth<B> {
     source: Arc<dyn Source<Batch = B>>,
     gather: Gather,
     health: Health,
+    gives_up: bool,
     round: Option<Round<B>>,
     rounds: u32,
     /// Whether the pipeline must stand still until the round has ended.
@@ -56,8 +62,8 @@ struct Round<B> {
 }
 
 impl<B: Batch> Growth<B> {
-    pub fn new(source: Arc<dyn Source<Batch = B>>, gather: Gather, health: Health) -> Self {
-        Self { source, gather, health, round: None, rounds: 0, is_closing: false }
+    pub fn new(source: Arc<dyn Source<Batch = B>>, gather: Gather, health: Health, gives_up: bool) -> Self {
+        Self { source, gather, health, gives_up, round: None, rounds: 0, is_closing: false }
     }
 
     /// Starts a round unless one is under way. It may be followed only for as long as `trail` does not retreat.
@@ -79,6 +85,7 @@ impl<B: Batch> Growth<B> {
         };
         let (start, network) = (Cursor::starting_at(owed.start), Some(stored.network.clone()));
         let stream = Stream::resume(self.source.clone(), start.into(), options, self.health.clone(), network);
+        let stream = stream.giving_up(self.gives_up).putting_off_rechecks(true);
         // A cursor has no hash only where its block is final.
         let floor = if end.parent_hash.is_none() { end } else { trail.floor() };
         let (sender, lots) = mpsc::channel(1);

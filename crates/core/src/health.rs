@@ -55,7 +55,11 @@ struct Facts {
     /// The first height at which any does, and the health of the reading that mends it.
     owed_height: Option<u64>,
     growth: Option<Health>,
-    /// Whether this is the health of such a reading, whose catching up is no news.
+    /// The first height that is in doubt, why, and the health of the reading that rechecks it.
+    doubted_height: Option<u64>,
+    doubt: Option<String>,
+    recheck: Option<Health>,
+    /// Whether this is the health of either such reading, whose catching up is no news.
     is_growth: bool,
     /// Set while this process is the writer.
     is_writer: bool,
@@ -88,6 +92,9 @@ impl Health {
             tables: BTreeMap::new(),
             owed_height: None,
             growth: None,
+            doubted_height: None,
+            doubt: None,
+            recheck: None,
             is_growth: false,
             is_writer: false,
             hooks: BTreeMap::new(),
@@ -118,6 +125,15 @@ impl Health {
             (state, reason) =
                 trouble.map_or((State::Backfilling, None), |growth| (growth.state, growth.reason));
         }
+        if let Some(height) =
+            facts.doubted_height.filter(|_| matches!(state, State::Tailing | State::Backfilling))
+        {
+            let trouble = facts.recheck.as_ref().map(Self::report).filter(|recheck| recheck.reason.is_some());
+            let cause =
+                facts.doubt.as_ref().map(|doubt| format!("{doubt}. Reading again from block {height}"));
+            (state, reason) =
+                trouble.map_or((State::Backfilling, cause), |recheck| (recheck.state, recheck.reason));
+        }
         let of_hooks = || {
             facts
                 .hooks
@@ -125,7 +141,7 @@ impl Health {
                 .find_map(|(queue, hook)| Some(format!("webhooks of `{queue}`: {}", hook.reason.as_ref()?)))
         };
         let reason = reason.or_else(of_hooks);
-        let table = |(name, is_owed): (&String, &bool)| match is_owed {
+        let table = |(name, is_owed): (&String, &bool)| match *is_owed || facts.doubted_height.is_some() {
             true => (name.clone(), TableReport { state, scanned_height }),
             false => (name.clone(), TableReport { state: facts.state, scanned_height: facts.scanned_height }),
         };
@@ -178,9 +194,32 @@ impl Health {
 
     /// The health of a backfill that runs beside this pipeline.
     pub(crate) fn of_growth(&self) -> Self {
-        let growth = Self::new(&self.name);
-        growth.facts.lock().is_growth = true;
+        let growth = self.of_side_reading();
         self.facts.lock().growth.insert(growth).clone()
+    }
+
+    /// The health of a recheck that runs beside this pipeline.
+    pub(crate) fn of_recheck(&self) -> Self {
+        let recheck = self.of_side_reading();
+        self.facts.lock().recheck.insert(recheck).clone()
+    }
+
+    fn of_side_reading(&self) -> Self {
+        let health = Self::new(&self.name);
+        health.facts.lock().is_growth = true;
+        health
+    }
+
+    /// The blocks from `height` on are in doubt, for `reason`; or none is.
+    pub(crate) fn doubts(&self, height: Option<u64>, reason: Option<&str>) {
+        let mut facts = self.facts.lock();
+        facts.doubted_height = height;
+        facts.doubt = reason.map(str::to_owned);
+    }
+
+    pub(crate) fn recheck_failed(&self, error: &Error) {
+        let recheck = self.facts.lock().recheck.clone();
+        recheck.inspect(|recheck| recheck.waiting(error));
     }
 
     /// The consumer holds everything up to the end of `trail`, but for what a backfill owes.
@@ -341,7 +380,8 @@ impl Health {
 impl Facts {
     /// The height up to which every table is whole.
     fn proven_height(&self) -> Option<u64> {
-        self.owed_height.map_or(self.scanned_height, |height| height.checked_sub(1))
+        let first_unproven = self.owed_height.into_iter().chain(self.doubted_height).min();
+        first_unproven.map_or(self.scanned_height, |height| height.checked_sub(1))
     }
 
     /// Events and blocks in a second.

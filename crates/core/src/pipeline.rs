@@ -84,6 +84,7 @@ impl<S: Source, K: Sink<Batch = S::Batch>> Pipeline<S, K> {
     /// Whether to end on first catching up.
     pub fn once(mut self, once: bool) -> Self {
         self.options.once = once;
+        self.backoff.gives_up = once;
         self
     }
 

@@ -73,6 +73,11 @@ impl<'a> Block<'a> {
         std::iter::from_fn(move || Record::split_off(&mut rest))
     }
 
+    /// Whether `other` has just the same records.
+    pub fn has_records_of(&self, other: &Self) -> bool {
+        self.records == other.records
+    }
+
     /// Whether the block has any records.
     pub fn has_records(&self) -> bool {
         !self.records.is_empty()

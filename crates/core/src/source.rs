@@ -1,6 +1,6 @@
 //! Where events come from.
 
-use crate::{Batch, BlockHash, BlockRef, Cursor, Error, Result};
+use crate::{Batch, BlockHash, BlockRef, Cursor, Error, Result, Trust};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use std::{
@@ -42,6 +42,11 @@ pub trait Source: Send + Sync + 'static {
         None
     }
 
+    /// How far its answers can be believed.
+    fn trust(&self) -> Trust {
+        Trust::default()
+    }
+
     /// Hears that its consumer holds everything before `floor` for good. A source that keeps blocks for that one
     /// consumer may then let them go.
     async fn release(&self, _floor: Cursor) -> Result<()> {
@@ -56,6 +61,11 @@ pub trait Source: Send + Sync + 'static {
 
     /// Starts reading. Dropping the reader abandons whatever it has fetched ahead.
     fn read(&self, span: Span) -> Box<dyn Reader<Batch = Self::Batch>>;
+
+    /// Reads blocks that are in doubt a second time, and more strictly, beside the reader that goes on.
+    fn reread(&self, span: Span) -> Box<dyn Reader<Batch = Self::Batch>> {
+        self.read(span)
+    }
 }
 
 /// A run of pages, each anchored on the end of the one before.
@@ -207,7 +217,7 @@ pub struct Network {
     pub id: String,
     /// The first block's hash, where the source can tell. It tells apart test chains that share an id.
     pub genesis: Option<BlockHash>,
-    /// Each time that an index on the way was rewound by hand. What it gave above that height may have been wrong.
+    /// Each time that an index on the way was rewound, by hand or to mend it. What it gave above that height may have been wrong.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub rewinds: BTreeSet<Rewind>,
 }
@@ -219,6 +229,13 @@ pub struct Rewind {
     pub height: u64,
     /// When it was made, in microseconds since 1970, which tells it from others.
     pub at_us: u64,
+}
+
+impl Rewind {
+    /// A rewind to `height` that is made now.
+    pub fn now(height: u64) -> Self {
+        Self { height, at_us: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64 }
+    }
 }
 
 impl Network {
@@ -251,7 +268,7 @@ impl Network {
                 format!("it is {}, not {}", found.id, self.id)
             }
             (Some(ours), Some(theirs)) if ours != theirs => {
-                format!("its first block is {theirs}, not {ours}")
+                format!("its first block is {theirs}, not {ours}, as when a local chain is restarted")
             }
             _ => return Ok(()),
         };
@@ -287,6 +304,10 @@ impl<B: Batch> Source for Arc<dyn Source<Batch = B>> {
         (**self).concern()
     }
 
+    fn trust(&self) -> Trust {
+        (**self).trust()
+    }
+
     async fn release(&self, floor: Cursor) -> Result<()> {
         (**self).release(floor).await
     }
@@ -301,5 +322,9 @@ impl<B: Batch> Source for Arc<dyn Source<Batch = B>> {
 
     fn read(&self, span: Span) -> Box<dyn Reader<Batch = B>> {
         (**self).read(span)
+    }
+
+    fn reread(&self, span: Span) -> Box<dyn Reader<Batch = B>> {
+        (**self).reread(span)
     }
 }

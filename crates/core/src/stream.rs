@@ -1,18 +1,27 @@
 //! A source's pages in order, through outages and forks.
 
 use crate::{
-    Batch, BlockRef, Cursor, Divergence, Error, Head, Health, Network, Page, Result, Source, Span, Standing,
-    Trail, backoff::Backoff, find_divergence, prefetch::Prefetch,
+    BlockRef, Cursor, Divergence, Error, Gather, Head, Health, Network, Page, Result, Rewind, Source, Span,
+    Standing, Trail, Trust, backoff::Backoff, find_divergence, gather::Gatherer, mend::Mender,
+    recheck::Finding,
 };
+use futures::{FutureExt, future::BoxFuture};
 use std::{sync::Arc, time::Duration};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 /// How long a source must stand by a conflicting branch with a lower tip before it is followed. A
 /// load balancer's stale backend looks just like one, for a moment.
 const SHORTER_BRANCH_PATIENCE: Duration = Duration::from_secs(5);
 
-const MOST_PAGES_JOINED: usize = 512;
+/// A page that takes longer than this is asked after, so that health can say what holds it up.
+const LONGEST_SILENT_WAIT: Duration = Duration::from_secs(2);
+
+/// Where a node calls its newest block final, this many blocks are kept ready to be undone all the same.
+const BLOCKS_NOT_BELIEVED_FINAL: u64 = 64;
+/// A fork of such a node's is followed past finality if it undoes no more than this. Marks lie further apart than
+/// blocks, so it is more than the above.
+const MOST_FINAL_BLOCKS_UNDONE: u64 = 128;
 
 /// What a stream reads, and when it ends.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,23 +36,6 @@ pub struct StreamOptions {
     pub gather: Gather,
     /// Whether the consumer can undo final blocks too, as it must when its index is rewound.
     pub undoes_final_blocks: bool,
-}
-
-/// How pages are joined into fewer, larger ones while a stream is catching up.
-#[derive(Clone, Copy, Debug)]
-pub struct Gather {
-    /// Stop joining at this size.
-    pub bytes: usize,
-    /// How long to wait for pages that have not arrived yet.
-    pub linger: Duration,
-    /// How much to read ahead while the consumer works.
-    pub ahead_bytes: usize,
-}
-
-impl Default for Gather {
-    fn default() -> Self {
-        Self { bytes: 8 << 20, linger: Duration::ZERO, ahead_bytes: 16 << 20 }
-    }
 }
 
 /// What a consumer must do next.
@@ -62,11 +54,11 @@ pub struct Stream<S: Source + ?Sized> {
     trail: Trail,
     health: Health,
     network: Option<Network>,
-    pages: Option<Prefetch<S::Batch>>,
-    /// Pages joined so far and when to stop waiting for more. Kept here so that `next` is cancel-safe.
-    gathered: Option<(Page<S::Batch>, Instant)>,
-    /// What ended the last read, to be dealt with after the pages before it.
-    interruption: Option<Error>,
+    pages: Option<Gatherer<S::Batch>>,
+    mender: Mender,
+    puts_off_rechecks: bool,
+    /// Whether others follow the chain through the consumer, and so must be told when its blocks change in place.
+    feeds_an_index: bool,
     /// The head that came with the last step, if that was a page.
     head: Option<Head>,
     /// The limit when the stream began, so that `once` ends even on a chain faster than its sink.
@@ -92,27 +84,49 @@ impl<S: Source> Stream<S> {
 impl<S: Source + ?Sized> Stream<S> {
     pub(crate) fn resume(
         source: Arc<S>,
-        trail: Trail,
+        mut trail: Trail,
         options: StreamOptions,
         health: Health,
         network: Option<Network>,
     ) -> Self {
-        Self {
+        let stream = Self {
+            mender: Mender::new(&mut trail, health.clone()),
+            puts_off_rechecks: false,
+            feeds_an_index: false,
             source,
             options,
             trail,
             health,
             network,
             pages: None,
-            gathered: None,
-            interruption: None,
             head: None,
             first_limit_exclusive: None,
             conflict: None,
             rewound_to: None,
             backoff: Backoff::default(),
             _head_watch: None,
-        }
+        };
+        stream.giving_up(options.once)
+    }
+
+    /// Whether to fail, rather than wait, when the truth cannot be had from a source that answers.
+    pub(crate) fn giving_up(mut self, gives_up: bool) -> Self {
+        self.backoff.gives_up = gives_up;
+        self.mender.gives_up = gives_up;
+        self
+    }
+
+    /// Whether to only take note of doubts, for a later stream to recheck.
+    pub(crate) fn putting_off_rechecks(self, puts_off_rechecks: bool) -> Self {
+        Self { puts_off_rechecks, ..self }
+    }
+
+    pub(crate) fn feeding_an_index(self, feeds_an_index: bool) -> Self {
+        Self { feeds_an_index, ..self }
+    }
+
+    pub(crate) fn source(&self) -> &S {
+        &self.source
     }
 
     /// How far the stream has got. Store it with the events to resume across any fork.
@@ -131,21 +145,106 @@ impl<S: Source + ?Sized> Stream<S> {
             return Ok(None);
         }
         loop {
-            let step = match self.gather().await {
-                Err(Error::Unanchored) if self.rewound_to.is_some() => self.follow_rewind(),
-                Ok(page) => self.deliver(page),
-                Err(Error::Unanchored) => self.resolve_fork().await,
-                Err(error) => Err(error),
-            };
-            match step {
-                Ok(step) => return Ok(Some(step)),
+            match self.step().await {
+                Ok(Some(step)) => return Ok(Some(step)),
+                Ok(None) => {}
                 Err(error) => self.backoff.wait(error, &self.health).await?,
             }
         }
     }
 
+    /// The same as [`next`](Self::next), boxed, since a stream's recheck is itself a stream.
+    pub(crate) fn next_step(&mut self) -> BoxFuture<'_, Result<Option<Step<S::Batch>>>> {
+        self.next().boxed()
+    }
+
+    /// One try at a step. `None` if there is reason to try again at once.
+    async fn step(&mut self) -> Result<Option<Step<S::Batch>>> {
+        self.hear_doubts();
+        if !self.puts_off_rechecks {
+            self.mender.pursue(&self.source, &self.trail);
+        }
+        let page = match self.start_reading().await {
+            Ok(()) => {
+                let pages = self.pages.as_mut().expect("reading has started");
+                tokio::select! {
+                    biased;
+                    finding = self.mender.next_finding() => return self.take_finding(finding),
+                    page = pages.next() => page,
+                    () = tokio::time::sleep(LONGEST_SILENT_WAIT) => {
+                        if let Some(reason) = self.source.trust().rate_limit {
+                            self.health.waiting(&Error::RateLimited { reason, retry_after: None });
+                        }
+                        return Ok(None);
+                    }
+                }
+            }
+            Err(error) => Err(error),
+        };
+        self.pages.take_if(|_| page.is_err());
+        let Some(trust) = self.hear_doubts() else { return Ok(None) };
+        match page {
+            Ok(page) => self.deliver(page, &trust),
+            Err(Error::Unanchored) if self.rewound_to.is_some() => self.follow_rewind(),
+            Err(Error::Unanchored) => self.resolve_fork().await,
+            Err(error) => Err(error),
+        }
+        .map(Some)
+    }
+
+    async fn start_reading(&mut self) -> Result<()> {
+        if self.pages.is_none() {
+            // After any interruption, the same URL may lead to another chain.
+            self.check_network().await?;
+            let span = self.span();
+            self.pages = Some(Gatherer::spawn(self.source.read(span), span, self.options.gather));
+        }
+        Ok(())
+    }
+
+    /// The source's trust, unless it has new doubts. What was read ahead is then dropped.
+    fn hear_doubts(&mut self) -> Option<Trust> {
+        let trust = self.source.trust();
+        if self.mender.hear(&trust, &mut self.trail) {
+            self.mender.report(&self.trail);
+            self.pages = None;
+            return None;
+        }
+        Some(trust)
+    }
+
+    fn has_doubts(&mut self) -> bool {
+        self.hear_doubts();
+        !self.puts_off_rechecks && self.trail.assurance.recheck_height.is_some()
+    }
+
+    fn take_finding(&mut self, finding: Finding) -> Result<Option<Step<S::Batch>>> {
+        let went_back = self.mender.apply(finding, &mut self.trail, self.options.undoes_final_blocks)?;
+        self.mender.report(&self.trail);
+        if went_back {
+            self.record_rewind();
+        }
+        Ok(went_back.then(|| self.retreated()))
+    }
+
+    /// The step that tells the consumer that the trail has gone back.
+    fn retreated(&mut self) -> Step<S::Batch> {
+        self.pages = None;
+        self.conflict = None;
+        self.mender.note_retreat(self.trail.cursor());
+        Step::Fork(self.trail.cursor())
+    }
+
+    /// Has an index's consumers go back too, where no hash of theirs would tell them to.
+    fn record_rewind(&mut self) {
+        if let Some(network) = self.network.as_mut().filter(|_| self.feeds_an_index) {
+            network.rewinds.insert(Rewind::now(self.trail.cursor().height().unwrap_or(0)));
+        }
+    }
+
     /// Counts the last step as dealt with, and returns whether it was the last of all.
     fn acknowledge(&mut self) -> bool {
+        self.mender.report(&self.trail);
         self.health.verified(&self.trail);
         let Some(head) = self.head else { return false };
         let limit_exclusive = self.span().limit_exclusive(&head);
@@ -153,7 +252,7 @@ impl<S: Source + ?Sized> Stream<S> {
         let is_early = first > tip.saturating_add(1);
         let early = is_early.then(|| format!("the source's tip is block {tip}, and reading begins at {first}. Check the start, and the source's network"));
         self.health.page_handled(&self.trail, head, limit_exclusive, self.source.concern().or(early));
-        let is_finished = self.is_finished(head, limit_exclusive);
+        let is_finished = self.is_finished(head, limit_exclusive) && !self.has_doubts();
         self.head.take_if(|_| !is_finished);
         is_finished
     }
@@ -195,58 +294,25 @@ impl<S: Source + ?Sized> Stream<S> {
         (self.options.once && next_height >= goal_exclusive) || self.options.end_height.is_some_and(settled)
     }
 
-    /// The next page, joined with those behind it while the stream is catching up.
-    async fn gather(&mut self) -> Result<Page<S::Batch>> {
-        if let Some(error) = self.interruption.take() {
-            return Err(error);
-        }
-        if self.pages.is_none() {
-            // After any interruption, the same URL may lead to another chain.
-            self.check_network().await?;
-        }
-        let (span, Gather { bytes, linger, ahead_bytes }) = (self.span(), self.options.gather);
-        let pages = self.pages.get_or_insert_with(|| Prefetch::spawn(self.source.read(span), ahead_bytes));
-        let mut joined = 0;
-        loop {
-            let next = match &self.gathered {
-                None => Some(pages.next().await),
-                Some((page, _)) if page.batch.size_bytes() >= bytes => None,
-                // Pages that are ready are joined at no cost in time, but a fast source must not starve the sink.
-                Some(_) if pages.has_page_ready() && joined < MOST_PAGES_JOINED => Some(pages.next().await),
-                Some((page, deadline)) if span.reaches_past(page) && Instant::now() < *deadline => {
-                    timeout_at(*deadline, pages.next()).await.ok()
-                }
-                Some(_) => None,
-            };
-            match (next, self.gathered.take()) {
-                (Some(Ok(next)), None) => self.gathered = Some((next, Instant::now() + linger)),
-                (Some(Ok(next)), Some((mut page, deadline))) => {
-                    joined += 1;
-                    page.append(next);
-                    self.gathered = Some((page, deadline));
-                }
-                (Some(Err(error)), gathered) => {
-                    self.pages = None;
-                    let Some((page, _)) = gathered else { return Err(error) };
-                    self.interruption = Some(error);
-                    return Ok(page);
-                }
-                (None, Some((page, _))) => return Ok(page),
-                (None, None) => unreachable!("with nothing gathered, the next page is always awaited"),
-            }
-        }
-    }
-
-    fn deliver(&mut self, page: Page<S::Batch>) -> Result<Step<S::Batch>> {
+    fn deliver(&mut self, mut page: Page<S::Batch>, trust: &Trust) -> Result<Step<S::Batch>> {
         if let Some(height) = self.trail.unproven_final_height(&page) {
-            (self.pages, self.interruption) = (None, None);
+            self.pages = None;
             return Err(Error::Behind(format!(
                 "the source does not call block {height} final, as it did before. Waiting for it to catch up. \
                  If it never will, `rewind` to a block that it does"
             )));
         }
-        self.trail.advance(&page);
-        (self.head, self.conflict) = (Some(page.head), None);
+        self.head = Some(page.head);
+        self.conflict = None;
+        // An index's own finality is that of its consumers, some of which take nothing else.
+        if trust.calls_tip_final && !self.options.finalized_only && !self.feeds_an_index {
+            let final_height = page.head.tip_height.saturating_sub(BLOCKS_NOT_BELIEVED_FINAL);
+            self.trail.advance_with_finality_up_to(&page, final_height);
+            page.head.finalized = self.trail.finalized();
+        } else {
+            self.trail.advance(&page);
+        }
+        self.mender.note_page(trust, &mut self.trail);
         self.backoff.reset();
         Ok(Step::Page(page))
     }
@@ -276,7 +342,14 @@ impl<S: Source + ?Sized> Stream<S> {
         }
         self.trail.rewind(height, Default::default());
         self.rewound_to = None;
-        Ok(Step::Fork(self.trail.cursor()))
+        Ok(self.retreated())
+    }
+
+    fn restart_hint(&self) -> String {
+        format!(
+            "If it is a local chain that was restarted, start over with `counterfoil reset {}`",
+            self.health.name()
+        )
     }
 
     /// Fails unless the source has for good replaced `orphan`, which was final. One that lags may be on a branch
@@ -285,8 +358,9 @@ impl<S: Source + ?Sized> Stream<S> {
         if self.source.head().await?.finalized_height() < Some(orphan.height) {
             return Err(Error::Behind(format!(
                 "the source has another block {} than the final one that was read, and does not call its own final. \
-                 Waiting for it to catch up",
-                orphan.height
+                 Waiting for it to catch up. {}",
+                orphan.height,
+                self.restart_hint(),
             )));
         }
         (self.source.standing(orphan).await? == Standing::Orphaned).then_some(()).ok_or(Error::Unanchored)
@@ -303,7 +377,8 @@ impl<S: Source + ?Sized> Stream<S> {
             return Err(match divergence {
                 Divergence::Behind => Error::Behind(format!(
                     "the source is behind: it has not reached block {read_height}, which was already read. \
-                     Waiting for it to catch up"
+                     Waiting for it to catch up. {}",
+                    self.restart_hint(),
                 )),
                 _ => Error::Unanchored,
             });
@@ -313,20 +388,48 @@ impl<S: Source + ?Sized> Stream<S> {
             let since = self.conflict.insert((orphan, known_since.unwrap_or_else(Instant::now))).1;
             if since.elapsed() < SHORTER_BRANCH_PATIENCE {
                 return Err(Error::Behind(format!(
-                    "the source has a shorter branch that replaces block {}. Waiting to see if it holds",
-                    orphan.height
+                    "the source has a shorter branch that replaces block {}. Waiting to see if it holds. {}",
+                    orphan.height,
+                    self.restart_hint(),
                 )));
             }
         }
-        if Some(orphan.height) <= self.finalized_height() {
+        self.follow_fork(ancestor, orphan).await
+    }
+
+    /// Goes back to before `orphan`, which the source has replaced, if finality allows.
+    async fn follow_fork(&mut self, ancestor: Option<BlockRef>, orphan: BlockRef) -> Result<Step<S::Batch>> {
+        let trust = self.source.trust();
+        let is_final = Some(orphan.height) <= self.finalized_height();
+        // A local chain has no backends that lag.
+        if is_final && !trust.is_local {
             self.expect_final_conflict(orphan).await?;
         }
         if !self.trail.retreat_below(orphan.height) {
-            let safe_height = ancestor.map(|block| block.height);
-            return Err(Error::ForkBelowFinality { orphaned_height: orphan.height, safe_height });
+            let place = self.trail.place_at(ancestor.map_or(0, |block| block.height));
+            let is_short = self.trail.cursor().next_height - place.0.next_height <= MOST_FINAL_BLOCKS_UNDONE;
+            let can_undo = is_final && self.options.undoes_final_blocks && !self.options.finalized_only;
+            if can_undo && trust.calls_tip_final && (is_short || trust.is_local) {
+                self.trail.go_back_to(place);
+                self.record_rewind();
+            } else if trust.is_local && ancestor.is_none_or(|block| block.height == 0) {
+                return Err(Error::NeedsReset(
+                    "the source is a local chain that was restarted, or reverted past its final blocks"
+                        .into(),
+                ));
+            } else {
+                let safe_height = ancestor.map(|block| block.height);
+                return Err(Error::ForkBelowFinality { orphaned_height: orphan.height, safe_height });
+            }
         }
-        self.conflict = None;
-        Ok(Step::Fork(self.trail.cursor()))
+        if trust.calls_tip_final {
+            tracing::warn!(
+                "{}: the source calls its newest block final, and yet has replaced block {}. Following it",
+                self.health.name(),
+                orphan.height
+            );
+        }
+        Ok(self.retreated())
     }
 }
 

@@ -1,11 +1,15 @@
 //! The verified chain, as the places that a consumer can go back to.
 
-use crate::{Batch, BlockRef, Cursor, Page, Position, Tally};
+use crate::{Batch, BlockRef, Cursor, Page, Position, Tally, trust::Assurance};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 /// This many of the newest unfinalized marks are all kept. Older ones thin out with distance, so that
 /// a trail stays a few kilobytes on any chain.
 const DENSE_MARKS: usize = 128;
+
+/// A cursor, with everything that was delivered before it.
+pub(crate) type Place = (Cursor, Tally);
 
 /// A place to go back to, with everything that was delivered before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,11 +33,14 @@ pub struct Trail {
     marks: Vec<Mark>,
     /// The newest verified block that the source has called final. It never falls.
     finalized: Option<BlockRef>,
+    #[serde(default, skip_serializing_if = "Assurance::is_default")]
+    pub(crate) assurance: Assurance,
 }
 
 impl From<Cursor> for Trail {
     fn from(start: Cursor) -> Self {
-        Self { start: Mark { cursor: start, tally: Tally::default() }, marks: Vec::new(), finalized: None }
+        let start = Mark { cursor: start, tally: Tally::default() };
+        Self { start, marks: Vec::new(), finalized: None, assurance: Assurance::default() }
     }
 }
 
@@ -43,7 +50,7 @@ impl Trail {
     pub fn from_blocks(blocks: &[BlockRef]) -> Option<Self> {
         let mark = |block: &BlockRef| Mark { cursor: Cursor::after(*block), tally: Tally::default() };
         let (first, rest) = blocks.split_first()?;
-        Some(Self { start: mark(first), marks: rest.iter().map(mark).collect(), finalized: None })
+        Some(Self { marks: rest.iter().map(mark).collect(), ..Cursor::after(*first).into() })
     }
 
     /// Where reading goes on.
@@ -98,8 +105,27 @@ impl Trail {
         (mark.cursor, mark.tally)
     }
 
+    /// The first height that it covers.
+    pub(crate) fn start_height(&self) -> u64 {
+        self.start.cursor.next_height
+    }
+
+    /// The fewest consecutive places that enclose `heights`, as far as it has got.
+    pub(crate) fn places(&self, heights: Range<u64>) -> Vec<Place> {
+        let marks = std::iter::once(&self.start).chain(&self.marks);
+        let mut places = Vec::from_iter(marks.map(|mark| (mark.cursor, mark.tally)));
+        places.truncate(places.partition_point(|(cursor, _)| cursor.next_height < heights.end) + 1);
+        let first = places.partition_point(|(cursor, _)| cursor.next_height <= heights.start);
+        places.split_off(first.saturating_sub(1))
+    }
+
     /// Moves past `page`, which must follow the cursor.
     pub fn advance<B: Batch>(&mut self, page: &Page<B>) {
+        self.advance_with_finality_up_to(page, u64::MAX);
+    }
+
+    /// The same, but no block above `final_height` becomes final.
+    pub(crate) fn advance_with_finality_up_to<B: Batch>(&mut self, page: &Page<B>, final_height: u64) {
         let before = self.tally();
         let cursors = page
             .blocks
@@ -116,6 +142,10 @@ impl Trail {
             cursor if finalized.height < cursor.next_height => Some(finalized),
             cursor => cursor.anchor().or(page.blocks.last().copied()),
         });
+        let linked = match linked {
+            Some(block) if block.height > final_height => self.place_at(final_height).0.anchor(),
+            linked => linked,
+        };
         let is_ours = |block: BlockRef| {
             self.marks
                 .iter()
@@ -137,8 +167,26 @@ impl Trail {
         let allowed = fixed.iter().flatten().all(|block| height > block.height);
         if allowed {
             self.marks.retain(|mark| mark.cursor.next_height <= height);
+            self.assurance.truncate(self.cursor().next_height);
         }
         allowed
+    }
+
+    /// Goes back to a place that it has passed, past finality if need be.
+    pub(crate) fn go_back_to(&mut self, (cursor, tally): Place) {
+        self.marks.retain(|mark| mark.cursor.next_height < cursor.next_height);
+        if cursor.next_height > self.start_height() {
+            self.marks.push(Mark { cursor, tally });
+        }
+        self.forget_above(cursor.height());
+    }
+
+    /// Forgets what it knew of the blocks above `height`, whose marks have gone.
+    fn forget_above(&mut self, height: Option<u64>) {
+        if self.finalized.is_some_and(|finalized| Some(finalized.height) > height) {
+            self.finalized = self.marks.iter().rev().find_map(|mark| mark.cursor.anchor());
+        }
+        self.assurance.truncate(self.cursor().next_height);
     }
 
     /// Goes back to `height` at a person's request, past finality if need be. `kept` counts the stored
@@ -151,9 +199,7 @@ impl Trail {
         if let Some(last) = unmarked_final_row.filter(|last| last.height >= self.cursor().next_height) {
             self.marks.push(Mark { cursor: Cursor::after_height(last.height), tally: kept });
         }
-        if self.finalized.is_some_and(|finalized| finalized.height > height) {
-            self.finalized = self.marks.iter().rev().find_map(|mark| mark.cursor.anchor());
-        }
+        self.forget_above(Some(height));
     }
 
     /// Counts `batch` too, whose events lie behind the cursor.
@@ -176,7 +222,18 @@ impl Trail {
         let finalized = finalized.max_by_key(|block| block.height);
         marks.retain(|mark| mark.cursor != self.start.cursor);
         marks.dedup();
-        Self { start: self.start, marks, finalized }
+        self.with(marks, finalized)
+    }
+
+    /// The same for a copy whose holder has no part in this one's dealings with its source.
+    pub fn without_doubts(self) -> Self {
+        Self { assurance: Assurance::default(), ..self }
+    }
+
+    fn with(&self, marks: Vec<Mark>, finalized: Option<BlockRef>) -> Self {
+        let mut trail = Self { start: self.start, marks, finalized, assurance: self.assurance };
+        trail.assurance.truncate(trail.cursor().next_height);
+        trail
     }
 
     /// What is worth storing: the marks up to the receipt, and the final ones beyond it (the scan mark).
@@ -186,7 +243,7 @@ impl Trail {
             None => 0,
         };
         let marks = self.marks[..through_receipt.max(self.final_marks()).min(self.marks.len())].to_vec();
-        Self { start: self.start, marks, finalized: self.finalized }
+        self.with(marks, self.finalized)
     }
 
     fn newest(&self) -> &Mark {

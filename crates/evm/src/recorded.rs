@@ -2,14 +2,21 @@
 
 use crate::{
     LogFilter,
-    rpc::wire::{Unusable, WireHeader, WireLog, WireReceipt, to_records},
+    rpc::{
+        logs::{BlockLogs, Logs},
+        wire::{Unusable, WireHeader, WireLog, WireReceipt},
+    },
 };
-use counterfoil_core::records::{Header, Records};
+use counterfoil_core::{
+    Batch,
+    records::{Header, Records},
+};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
 struct Line<'a> {
-    block: WireHeader,
+    #[serde(borrow)]
+    block: WireHeader<'a>,
     #[serde(borrow)]
     receipts: Option<Vec<WireReceipt<'a>>>,
     #[serde(borrow)]
@@ -22,17 +29,19 @@ pub fn read_recorded(line: &[u8], filter: &LogFilter) -> Result<(Header, Option<
         let cause = error.to_string().replace("at line 1 column", "at column");
         format!("{cause}. Each line must be {{\"block\": …, \"receipts\": […]}} or {{\"block\": …, \"logs\": […]}}")
     })?;
-    let header = Header::from(block);
+    let header = block.read()?.header;
     let Some(logs) =
         receipts.map(|receipts| receipts.into_iter().flat_map(|receipt| receipt.logs).collect()).or(logs)
     else {
         return Ok((header, None));
     };
     let foreign = || format!("some of its logs are not those of its block, {}", header.height);
-    let mut records = to_records(logs, filter).map_err(|unusable| match unusable {
+    let logs = Logs::of(logs, |log| filter.matches(log)).map_err(|unusable| match unusable {
         Unusable::Mixed => foreign(),
         Unusable::Malformed(cause) => cause,
     })?;
+    let mut records = Records::default();
+    logs.blocks.into_values().for_each(|BlockLogs { records: block, .. }| records.append(block));
     if records.blocks().any(|block| block.header.id() != header.id()) {
         return Err(foreign());
     }

@@ -229,11 +229,8 @@ impl Index {
         let rewound = self.write(None, move |writer| {
             let mut trail = writer.checkpoint.trail.clone();
             trail.rewind(height, writer.snapshot.tally(height)?);
-            let (mut next, at_us) = (
-                writer.checkpoint.next_whole(&trail),
-                std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
-            );
-            next.network.rewinds.insert(Rewind { height, at_us });
+            let mut next = writer.checkpoint.next_whole(&trail);
+            next.network.rewinds.insert(Rewind::now(height));
             writer.undo(&next).map(|()| writer.checkpoint.clone())
         });
         let rewound = rewound.await;

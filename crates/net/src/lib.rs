@@ -2,20 +2,25 @@
 //! answer, and no part of a URL but its host in any message.
 
 mod pace;
+mod secrets;
 mod vitals;
 #[cfg(feature = "simulation")]
 pub mod wire;
 
-pub use pace::{Pace, Turn};
+pub use pace::{Load, Pace, Turn};
 pub use reqwest::{self, Method, RequestBuilder, Response, StatusCode};
+pub use secrets::basic_credential;
 pub use url::Url;
 pub use vitals::{EndpointReport, Vitals};
 
 use counterfoil_core::{Error, Result, causes};
 use reqwest::header::{HeaderMap, HeaderName};
+use secrets::Secrets;
 use std::time::Duration;
 
 const MOST_REDIRECTS: usize = 4;
+/// A message quotes at most this many characters of what a server did.
+const MOST_CHARACTERS_SHOWN: usize = 400;
 
 /// A server, by a URL that may hold a key.
 #[derive(Clone)]
@@ -24,7 +29,7 @@ pub struct Remote {
     url: Url,
     /// What it is and where, such as "the node at example.org".
     label: String,
-    secrets: Vec<String>,
+    secrets: Secrets,
     headers: HeaderMap,
     /// How it has been answering.
     pub vitals: Vitals,
@@ -82,18 +87,12 @@ impl Remote {
         let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url
             .ok_or_else(|| Error::Refused(format!("the {role}'s URL must start with http:// or https://")))?;
-        let parts = url
-            .path()
-            .split('/')
-            .chain(url.query().unwrap_or_default().split(['&', '=']))
-            .chain([url.username()]);
-        // Short parts are words such as `v2` or `chains`, and would garble messages if they were hidden.
-        let secrets = parts.filter(|part| part.len() >= 8).chain(url.password()).map(str::to_owned).collect();
+        let secrets = Secrets::of(&url);
         choose_tls_provider();
-        // A key in a header must not follow a redirect to another host.
-        let host = url.host_str().map(str::to_owned);
+        // A key in a header or a path must not follow a redirect to another host, port or scheme.
+        let origin = url.origin();
         let redirects = reqwest::redirect::Policy::custom(move |attempt| {
-            if attempt.url().host_str() == host.as_deref() && attempt.previous().len() <= redirects {
+            if attempt.url().origin() == origin && attempt.previous().len() <= redirects {
                 attempt.follow()
             } else {
                 attempt.stop()
@@ -127,7 +126,7 @@ impl Remote {
 
     /// Keeps `secret` out of messages too.
     pub fn hide(&mut self, secret: &str) {
-        self.secrets.extend((!secret.is_empty()).then(|| secret.to_owned()));
+        self.secrets.add(secret);
     }
 
     /// Sends this header with each request, and keeps its value out of messages.
@@ -137,7 +136,7 @@ impl Remote {
             Error::Refused(format!("the header `{name}` has a character that HTTP does not allow"))
         })?;
         self.headers.insert(name, parsed);
-        self.hide(value.trim().rsplit(' ').next().unwrap_or_default());
+        self.secrets.add_header(value.trim());
         Ok(())
     }
 
@@ -155,8 +154,10 @@ impl Remote {
 
     /// `what` the server did, as one short line that is safe to show.
     pub fn describe(&self, what: impl ToString) -> String {
-        let what = self.secrets.iter().fold(what.to_string(), |text, secret| text.replace(secret, "***"));
-        let what: String = what.chars().map(|c| if c.is_control() { ' ' } else { c }).take(400).collect();
+        // The last cut comes after the secrets are hidden, so that it cannot leave a part of one.
+        let what: String = what.to_string().chars().take(MOST_CHARACTERS_SHOWN * 10).collect();
+        let what = self.secrets.redact(&what).replace(char::is_control, " ");
+        let what: String = what.chars().take(MOST_CHARACTERS_SHOWN).collect();
         format!("{} {}", self.label, what.trim_end())
     }
 

@@ -1,6 +1,6 @@
 //! `/health`, `/health/{pipeline}` and `/ready`.
 
-use crate::{Server, reply::Refusal};
+use crate::{ServedChain, Server, reply::Refusal};
 use axum::{
     Json, Router,
     extract::{Path, State},
@@ -10,6 +10,7 @@ use axum::{
 };
 use counterfoil_core::{Health, Report};
 use counterfoil_index::ArchiveReport;
+use counterfoil_net::{EndpointReport, Vitals};
 use serde::Serialize;
 use serde_json::json;
 use std::{collections::BTreeMap, sync::Arc};
@@ -25,6 +26,8 @@ pub(crate) struct Entry {
     pub report: Report,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archive: Option<ArchiveReport>,
+    /// Those of its chain.
+    pub endpoints: Vec<EndpointReport>,
 }
 
 #[derive(Serialize)]
@@ -36,13 +39,18 @@ pub(crate) struct Overview {
 
 impl Server {
     pub(crate) fn overview(&self) -> Overview {
-        let entry =
-            |health: &Health, archive| (health.name().to_owned(), Entry { report: health.report(), archive });
-        let pipelines = BTreeMap::from_iter(self.pipelines.iter().map(|health| entry(health, None)));
-        let indexes = self
-            .indexes
-            .iter()
-            .filter_map(|(index, health)| Some(entry(health.as_ref()?, index.archive_report())));
+        let entry = |health: &Health, archive, chain: Option<&ServedChain>| {
+            let endpoints = chain.iter().flat_map(|chain| &chain.endpoints).map(Vitals::report).collect();
+            (health.name().to_owned(), Entry { report: health.report(), archive, endpoints })
+        };
+        let chain_of = |pipeline: &str| {
+            self.chains.values().find(|chain| chain.pipelines.iter().any(|own| own == pipeline))
+        };
+        let pipelines = self.pipelines.iter().map(|health| entry(health, None, chain_of(health.name())));
+        let pipelines = BTreeMap::from_iter(pipelines);
+        let indexes = self.indexes.iter().filter_map(|(index, health)| {
+            Some(entry(health.as_ref()?, index.archive_report(), self.chains.get(index.name())))
+        });
         let indexes = BTreeMap::from_iter(indexes);
         Overview {
             ok: pipelines.values().chain(indexes.values()).all(|entry| entry.report.ok),

@@ -121,6 +121,14 @@ impl Scrape {
                     &labels,
                     Some(endpoint.failures),
                 );
+                for (method, calls) in &endpoint.calls {
+                    let labels = [&labels[..], &[("method", method.to_string())]].concat();
+                    scrape.add("endpoint_calls", "JSON-RPC calls sent", Counter, &labels, Some(*calls));
+                }
+                let help = "Calls in a day, at the rate of the last five minutes";
+                scrape.add("endpoint_calls_per_day", help, Gauge, &labels, Some(endpoint.calls_per_day));
+                let help = "Whether it was caught answering short, and is believed less";
+                scrape.add("endpoint_caught", help, Gauge, &labels, Some(endpoint.caught.is_some().into()));
             }
         }
         scrape

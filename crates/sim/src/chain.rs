@@ -49,7 +49,7 @@ pub struct Block {
     /// The header as a real node gave it, for a recorded block.
     pub recorded_header: Option<serde_json::Value>,
     /// The logs as JSON, once a node has served them.
-    pub(crate) rendered: OnceLock<crate::node::Rendered>,
+    pub(crate) rendered: OnceLock<crate::replies::Rendered>,
     pub(crate) bloom: OnceLock<Bloom>,
 }
 
@@ -67,8 +67,12 @@ enum Run {
 pub struct Chain {
     /// The chain id.
     pub id: u64,
-    /// Seconds between generated blocks.
+    /// The time of block 0, in seconds since 1970.
+    pub genesis_time: u64,
+    /// Generated blocks come `blocks_per_beat` in this many seconds.
     pub block_seconds: u64,
+    /// 1, but for a chain that makes several blocks a second.
+    pub blocks_per_beat: u64,
     /// How far behind the tip the `finalized` tag stays; `None` for a node with no such tag.
     pub finality_depth: Option<u64>,
     seed: u64,
@@ -86,7 +90,9 @@ impl Chain {
         let runs = vec![(0, genesis)];
         Self {
             id: 777_001,
+            genesis_time: GENESIS_TIME,
             block_seconds: 12,
+            blocks_per_beat: 1,
             finality_depth: Some(64),
             seed,
             runs,
@@ -179,7 +185,7 @@ impl Chain {
             height,
             hash: self.hash(height)?,
             parent_hash: height.checked_sub(1).and_then(|parent| self.hash(parent)).unwrap_or_default(),
-            timestamp: GENESIS_TIME + height * self.block_seconds,
+            timestamp: self.genesis_time + height * self.block_seconds / self.blocks_per_beat,
             ..Block::default()
         })
     }

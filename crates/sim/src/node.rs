@@ -1,11 +1,11 @@
 //! A stand-in for an EVM node's JSON-RPC, on loopback.
 
 use crate::{
-    Block, Chain, PortalQuirk, SimLog,
+    Chain, Lie, NodeLimits, PortalQuirk, Refusal, Rng,
+    plan::Bucket,
     portal::{self, Quirks},
-    recording::{number, word},
+    replies::{Answerer, put},
 };
-use alloy_primitives::{Address, B256, Bloom, hex};
 use axum::{
     body::Bytes,
     extract::State,
@@ -16,49 +16,21 @@ use axum::{
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use std::{
-    collections::{BTreeMap, HashSet},
-    io::Write,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-/// What a node allows, and how it answers.
+/// One of the machines behind a balancer, besides the sound ones.
 #[derive(Clone, Copy, Debug)]
-pub struct NodeLimits {
-    /// The widest range of `eth_getLogs`.
-    pub span_blocks: u64,
-    /// The most logs in one answer.
-    pub results: usize,
-    /// An answer is cut at this many logs, with no error.
-    pub silent_results: usize,
-    /// Whether a range past the tip is answered with what there is, rather than refused.
-    pub clamps_ranges: bool,
-    /// The most calls in one batch.
-    pub batch_calls: usize,
-    /// Whether logs carry `blockTimestamp`.
-    pub stamps_logs: bool,
-    /// Whether generated headers have true blooms. If not, every bit is set, which is much cheaper.
-    pub true_blooms: bool,
-    /// How long each request takes.
-    pub delay: Duration,
+pub enum Backend {
+    /// It is this many blocks behind, and answers a range with what it has.
+    Lagging(u64),
+    /// It leaves logs out of every `eth_getLogs`.
+    Lying(Lie),
 }
 
-impl Default for NodeLimits {
-    fn default() -> Self {
-        Self {
-            span_blocks: 10_000,
-            results: 20_000,
-            silent_results: usize::MAX,
-            clamps_ranges: false,
-            batch_calls: 1000,
-            stamps_logs: true,
-            true_blooms: true,
-            delay: Duration::ZERO,
-        }
-    }
-}
+/// Backends, each with its share of the requests, and what picks among them.
+type Balancer = (Vec<(f64, Backend)>, Rng);
 
 /// What an interceptor answers in the node's place.
 pub enum Reply {
@@ -70,6 +42,8 @@ pub enum Reply {
     Http(u16, String),
     /// The answer of a node that has this chain instead.
     From(Arc<Chain>),
+    /// The true result, after this change.
+    Edited(Box<dyn FnOnce(&mut Value)>),
     /// No answer, ever.
     Hang,
 }
@@ -81,7 +55,10 @@ pub(crate) struct Shared {
     pub portal_quirks: Mutex<Option<Quirks>>,
     limits: Mutex<NodeLimits>,
     interceptor: Mutex<Option<Interceptor>>,
+    balancer: Mutex<Option<Balancer>>,
+    bucket: Mutex<Bucket>,
     pub calls: Mutex<BTreeMap<String, u64>>,
+    changes: watch::Sender<()>,
 }
 
 /// A running node. It stops when dropped.
@@ -103,8 +80,16 @@ impl Node {
 
     /// A node with no socket, that answers only through its [`routes`](Self::routes).
     pub fn offline(chain: Chain) -> Self {
-        let (portal_quirks, limits, interceptor, calls) = Default::default();
-        let shared = Shared { chain: Mutex::new(Arc::new(chain)), portal_quirks, limits, interceptor, calls };
+        let shared = Shared {
+            chain: Mutex::new(Arc::new(chain)),
+            portal_quirks: Mutex::default(),
+            limits: Mutex::default(),
+            interceptor: Mutex::default(),
+            balancer: Mutex::default(),
+            bucket: Mutex::default(),
+            calls: Mutex::default(),
+            changes: watch::Sender::default(),
+        };
         Self { url: String::new(), shared: Arc::new(shared), _server: None }
     }
 
@@ -136,6 +121,19 @@ impl Node {
     /// Changes the chain in one step.
     pub fn change(&self, change: impl FnOnce(&mut Chain)) {
         change(Arc::make_mut(&mut self.shared.chain.lock()));
+        self.shared.changes.send_replace(());
+    }
+
+    /// The header of its newest block, as it would announce that.
+    pub fn tip_header(&self) -> Value {
+        let chain = self.shared.chain.lock().clone();
+        let limits = *self.shared.limits.lock();
+        Answerer { chain: &chain, limits, out: &mut Vec::new() }.header(Some(chain.tip_height()))
+    }
+
+    /// Tells of each change of its chain.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.shared.changes.subscribe()
     }
 
     /// Replaces the chain.
@@ -146,6 +144,16 @@ impl Node {
     /// Changes its limits.
     pub fn set_limits(&self, limits: NodeLimits) {
         *self.shared.limits.lock() = limits;
+    }
+
+    /// Sends each of `backends` its share of the requests, as `rng` picks them.
+    pub fn balance(&self, backends: &[(f64, Backend)], rng: Rng) {
+        *self.shared.balancer.lock() = Some((backends.to_vec(), rng));
+    }
+
+    /// How many calls its meter has refused.
+    pub fn calls_over_the_meter(&self) -> u64 {
+        self.shared.bucket.lock().refusals
     }
 
     /// Shows `interceptor` each call's method and parameters first. If it gives a reply, that is sent.
@@ -159,299 +167,110 @@ impl Node {
     }
 }
 
+impl Shared {
+    fn pick_backend(&self) -> Option<Backend> {
+        let mut balancer = self.balancer.lock();
+        let (backends, rng) = balancer.as_mut()?;
+        let mut left = rng.f64();
+        let is_picked = |(share, _): &&(f64, Backend)| {
+            left -= share;
+            left < 0.0
+        };
+        backends.iter().find(is_picked).map(|(_, backend)| *backend)
+    }
+
+    /// How `backend`, or a sound one, answers a call of `method`.
+    fn reply_of(&self, backend: Option<Backend>, method: &str) -> Reply {
+        let chain = self.chain.lock().clone();
+        match backend {
+            Some(Backend::Lagging(blocks)) => {
+                let blocks = blocks.min(chain.tip_height() - chain.first_height());
+                Reply::From(Arc::new(Chain::clone(&chain).orphan(blocks).clone()))
+            }
+            Some(Backend::Lying(lie)) if method == "eth_getLogs" => {
+                Reply::Edited(Box::new(move |logs| lie.tell(logs)))
+            }
+            _ => Reply::From(chain),
+        }
+    }
+
+    /// The answer to a request, or `None` if there is never to be one.
+    fn answer(&self, request: &Value) -> Option<Response> {
+        let mut limits = *self.limits.lock();
+        let interceptor = self.interceptor.lock().clone();
+        let backend = self.pick_backend();
+        limits.clamps_ranges |= matches!(backend, Some(Backend::Lagging(_)));
+        let calls = request.as_array().map_or(std::slice::from_ref(request), Vec::as_slice);
+        let mut out = Vec::new();
+        let mut status = 200;
+        if request.is_array() && calls.len() > limits.batch_calls {
+            write_error(&mut out, &Value::Null, &Refusal::new(-32600, "batch too large"));
+            return Some(out.into_response());
+        }
+        out.extend(request.is_array().then_some(b'['));
+        for (place, call) in calls.iter().enumerate() {
+            let (id, method, params) =
+                (&call["id"], call["method"].as_str().unwrap_or_default(), &call["params"]);
+            *self.calls.lock().entry(method.to_owned()).or_default() += 1;
+            out.extend((place > 0).then_some(b','));
+            let start = out.len();
+            put(&mut out, format_args!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#));
+            let charged = limits.meter.map_or(Ok(()), |meter| self.bucket.lock().charge(&meter, method));
+            let reply =
+                charged.map(|()| interceptor.as_ref().and_then(|interceptor| interceptor(method, params)));
+            let answered = match reply.map(|reply| reply.unwrap_or_else(|| self.reply_of(backend, method))) {
+                Ok(Reply::From(chain)) => {
+                    Answerer { chain: &chain, limits, out: &mut out }.answer(method, params)
+                }
+                Ok(Reply::Edited(edit)) => {
+                    let mut truth = Vec::new();
+                    let chain = self.chain.lock().clone();
+                    Answerer { chain: &chain, limits, out: &mut truth }.answer(method, params).map(|()| {
+                        let mut result = serde_json::from_slice(&truth).expect("JSON");
+                        edit(&mut result);
+                        put(&mut out, result);
+                    })
+                }
+                Ok(Reply::Result(result)) => {
+                    put(&mut out, result);
+                    Ok(())
+                }
+                Ok(Reply::Error(code, message)) => Err(Refusal::new(code, message)),
+                Ok(Reply::Http(status, body)) => {
+                    return Some((StatusCode::from_u16(status).unwrap_or_default(), body).into_response());
+                }
+                Ok(Reply::Hang) => return None,
+                Err(refusal) => Err(refusal),
+            };
+            match answered {
+                Ok(()) => out.push(b'}'),
+                Err(refusal) => {
+                    out.truncate(start);
+                    write_error(&mut out, id, &refusal);
+                    status = if request.is_array() { 200 } else { refusal.status };
+                }
+            }
+        }
+        out.extend(request.is_array().then_some(b']'));
+        let status = StatusCode::from_u16(status).unwrap_or_default();
+        Some((status, [(header::CONTENT_TYPE, "application/json")], out).into_response())
+    }
+}
+
 async fn serve(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
     let Ok(request) = serde_json::from_slice::<Value>(&body) else {
         return StatusCode::BAD_REQUEST.into_response();
     };
-    let (limits, interceptor) = (*shared.limits.lock(), shared.interceptor.lock().clone());
-    if !limits.delay.is_zero() {
-        tokio::time::sleep(limits.delay).await;
+    let delay = shared.limits.lock().delay;
+    if !delay.is_zero() {
+        tokio::time::sleep(delay).await;
     }
-    let calls = request.as_array().map_or(std::slice::from_ref(&request), Vec::as_slice);
-    let mut out = Vec::new();
-    if request.is_array() && calls.len() > limits.batch_calls {
-        write_error(&mut out, &Value::Null, -32600, "batch too large");
-        return out.into_response();
+    match shared.answer(&request) {
+        Some(response) => response,
+        None => std::future::pending().await,
     }
-    out.extend(request.is_array().then_some(b'['));
-    for (place, call) in calls.iter().enumerate() {
-        let (id, method, params) =
-            (&call["id"], call["method"].as_str().unwrap_or_default(), &call["params"]);
-        *shared.calls.lock().entry(method.to_owned()).or_default() += 1;
-        out.extend((place > 0).then_some(b','));
-        let start = out.len();
-        put(&mut out, format_args!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#));
-        let reply = interceptor.as_ref().and_then(|interceptor| interceptor(method, params));
-        let answered = match reply.unwrap_or_else(|| Reply::From(shared.chain.lock().clone())) {
-            Reply::From(chain) => Answerer { chain: &chain, limits, out: &mut out }.answer(method, params),
-            Reply::Result(result) => {
-                put(&mut out, result);
-                Ok(())
-            }
-            Reply::Error(code, message) => Err((code, message)),
-            Reply::Http(status, body) => {
-                return (StatusCode::from_u16(status).unwrap_or_default(), body).into_response();
-            }
-            Reply::Hang => return std::future::pending().await,
-        };
-        match answered {
-            Ok(()) => out.push(b'}'),
-            Err((code, message)) => {
-                out.truncate(start);
-                write_error(&mut out, id, code, &message);
-            }
-        }
-    }
-    out.extend(request.is_array().then_some(b']'));
-    ([(header::CONTENT_TYPE, "application/json")], out).into_response()
 }
 
-pub(crate) fn put(out: &mut Vec<u8>, text: impl std::fmt::Display) {
-    write!(out, "{text}").expect("writing to memory");
-}
-
-fn write_error(out: &mut Vec<u8>, id: &Value, code: i64, message: &str) {
+fn write_error(out: &mut Vec<u8>, id: &Value, Refusal { code, message, .. }: &Refusal) {
     put(out, json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}}));
-}
-
-/// A block's logs as JSON objects, each with a comma after it, and where each one ends.
-#[derive(Debug)]
-pub(crate) struct Rendered {
-    json: Vec<u8>,
-    ends: Vec<usize>,
-}
-
-type Answer = Result<(), (i64, String)>;
-
-struct Answerer<'a> {
-    chain: &'a Chain,
-    limits: NodeLimits,
-    out: &'a mut Vec<u8>,
-}
-
-impl Answerer<'_> {
-    fn answer(mut self, method: &str, params: &Value) -> Answer {
-        let result = match method {
-            "eth_chainId" => quantity(self.chain.id),
-            "eth_blockNumber" => quantity(self.chain.tip_height()),
-            "eth_getBlockByNumber" | "eth_getBlockByHash" => self.header(self.height(&params[0])?),
-            "eth_getBlockReceipts" => return self.receipts(self.height(&params[0])?),
-            "eth_getTransactionReceipt" => self.receipt(word(&params[0])),
-            "eth_getLogs" => return self.logs(&params[0]),
-            _ => return Err((-32601, format!("the method {method} does not exist"))),
-        };
-        put(self.out, result);
-        Ok(())
-    }
-
-    /// The height that a tag, a number or a hash stands for.
-    fn height(&self, block: &Value) -> Result<Option<u64>, (i64, String)> {
-        Ok(match block.as_str() {
-            None | Some("latest" | "pending") => Some(self.chain.tip_height()),
-            Some("earliest") => Some(0),
-            Some("finalized" | "safe") if self.chain.finality_depth.is_none() => {
-                return Err((-32602, "invalid block tag".into()));
-            }
-            Some("finalized" | "safe") => self.chain.finalized_height(),
-            Some(text) if text.len() == 66 => word(block).and_then(|hash| self.chain.height_of(hash)),
-            Some(_) => number(block),
-        })
-    }
-
-    fn header(&self, height: Option<u64>) -> Value {
-        let wants_logs = |height| self.limits.true_blooms || self.chain.is_stored(height);
-        let block = |height| {
-            if wants_logs(height) {
-                self.chain.block(height)
-            } else {
-                self.chain.header(height).map(Arc::new)
-            }
-        };
-        let Some(block) = height.and_then(block) else { return Value::Null };
-        if let Some(recorded) = &block.recorded_header {
-            return recorded.clone();
-        }
-        let bloom = block.bloom.get_or_init(|| {
-            let mut bloom = if self.limits.true_blooms { Bloom::ZERO } else { Bloom::repeat_byte(0xff) };
-            block.logs.iter().for_each(|log| bloom.accrue_raw_log(log.address, &log.topics));
-            bloom
-        });
-        let mut transactions: Vec<_> = block.logs.iter().map(|log| log.transaction_hash).collect();
-        transactions.dedup();
-        json!({
-            "number": quantity(block.height), "hash": block.hash, "parentHash": block.parent_hash,
-            "timestamp": quantity(block.timestamp), "logsBloom": bloom, "transactions": transactions,
-            "miner": Address::ZERO, "stateRoot": B256::ZERO, "transactionsRoot": B256::ZERO, "receiptsRoot": B256::ZERO,
-            "sha3Uncles": B256::ZERO, "mixHash": B256::ZERO, "nonce": "0x0000000000000000", "extraData": "0x", "uncles": [],
-            "difficulty": "0x0", "totalDifficulty": "0x0", "gasLimit": "0x1c9c380", "gasUsed": "0x0", "size": "0x400",
-            "baseFeePerGas": "0x1",
-        })
-    }
-
-    /// It searches the whole chain, so it is for short ones.
-    fn receipt(&self, hash: Option<B256>) -> Value {
-        let Some(block) =
-            self.chain.blocks().find(|block| block.logs.iter().any(|log| Some(log.transaction_hash) == hash))
-        else {
-            return Value::Null;
-        };
-        let mut logs: Vec<Value> = serde_json::from_str(&logs_json(&block)).expect("a list of logs");
-        logs.retain(|log| word(&log["transactionHash"]) == hash);
-        json!({"logs": logs})
-    }
-
-    fn receipts(&mut self, height: Option<u64>) -> Answer {
-        let Some(block) = height.and_then(|height| self.chain.block(height)) else {
-            put(self.out, "null");
-            return Ok(());
-        };
-        self.out.push(b'[');
-        if block.logs.is_empty()
-            && block.recorded_header.as_ref().is_some_and(|header| !header["transactions"][0].is_null())
-        {
-            self.out.extend(br#"{"status":"0x1","logs":[]}"#);
-        }
-        for logs in block.logs.chunk_by(|a, b| a.transaction_index == b.transaction_index) {
-            let (hash, index) = (logs[0].transaction_hash, logs[0].transaction_index);
-            put(
-                self.out,
-                format_args!(
-                    r#"{{"blockHash":"{}","blockNumber":"{:#x}","transactionHash":"{hash}","transactionIndex":"{index:#x}","status":"0x1","logs":["#,
-                    block.hash, block.height
-                ),
-            );
-            let place = block_fields(&block, self.limits.stamps_logs);
-            logs.iter().for_each(|log| write_log(self.out, &place, log));
-            close_list(self.out);
-            self.out.extend(b"},");
-        }
-        close_list(self.out);
-        Ok(())
-    }
-
-    fn logs(&mut self, filter: &Value) -> Answer {
-        let unknown = || (-32000, "unknown block".to_owned());
-        let (first, last) = match filter.get("blockHash") {
-            Some(hash) => self.height(hash)?.map(|height| (height, height)).ok_or_else(unknown)?,
-            None => self
-                .height(&filter["fromBlock"])?
-                .zip(self.height(&filter["toBlock"])?)
-                .ok_or_else(unknown)?,
-        };
-        if last > self.chain.tip_height() && !self.limits.clamps_ranges {
-            return Err((-32602, "block range extends beyond current head block".into()));
-        }
-        if last.saturating_sub(first) >= self.limits.span_blocks {
-            return Err((-32602, format!("exceed maximum block range {}", self.limits.span_blocks)));
-        }
-        let wanted = Wanted::new(&filter["address"], [0, 1, 2, 3].map(|place| &filter["topics"][place]));
-        let is_wanted = |log: &SimLog| wanted.matches(log);
-
-        let mut count = 0;
-        self.out.push(b'[');
-        for block in (first..=last)
-            .filter_map(|height| self.chain.block(height))
-            .filter(|block| !block.logs.is_empty())
-        {
-            let room = self.limits.silent_results.saturating_sub(count);
-            count += block.logs.iter().filter(|log| is_wanted(log)).count();
-            if count > self.limits.results {
-                return Err((-32005, format!("query returned more than {} results", self.limits.results)));
-            }
-            let place = block_fields(&block, self.limits.stamps_logs);
-            let is_kept = self.limits.stamps_logs && self.chain.is_stored(block.height);
-            let rendered = is_kept.then(|| block.rendered.get_or_init(|| render(&block, &place)));
-            for (index, log) in block.logs.iter().enumerate().filter(|(_, log)| is_wanted(log)).take(room) {
-                match rendered {
-                    Some(Rendered { json, ends }) => self.out.extend_from_slice(
-                        &json[index.checked_sub(1).map_or(0, |before| ends[before])..ends[index]],
-                    ),
-                    None => write_log(self.out, &place, log),
-                }
-            }
-        }
-        close_list(self.out);
-        Ok(())
-    }
-}
-
-/// The addresses and topics that a request allows. An empty set allows any.
-pub(crate) struct Wanted(HashSet<Address>, [Vec<B256>; 4]);
-
-impl Wanted {
-    pub fn new(addresses: &Value, topics: [&Value; 4]) -> Self {
-        fn each<T: std::str::FromStr, C: FromIterator<T>>(value: &Value) -> C {
-            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            values.iter().filter_map(|value| value.as_str()?.parse().ok()).collect()
-        }
-        Self(each::<Address, _>(addresses), topics.map(each::<B256, _>))
-    }
-
-    pub fn matches(&self, log: &SimLog) -> bool {
-        let allows = |(place, allowed): (usize, &Vec<B256>)| {
-            allowed.is_empty() || log.topics.get(place).is_some_and(|topic| allowed.contains(topic))
-        };
-        (self.0.is_empty() || self.0.contains(&log.address)) && self.1.iter().enumerate().all(allows)
-    }
-}
-
-fn quantity(number: u64) -> Value {
-    format!("{number:#x}").into()
-}
-
-pub(crate) fn close_list(out: &mut Vec<u8>) {
-    out.pop_if(|last| *last == b',');
-    out.push(b']');
-}
-
-fn render(block: &Block, block_fields: &str) -> Rendered {
-    let mut json = Vec::new();
-    let end = |log| {
-        write_log(&mut json, block_fields, log);
-        json.len()
-    };
-    let ends = block.logs.iter().map(end).collect();
-    Rendered { json, ends }
-}
-
-/// A block's logs as a JSON list.
-pub(crate) fn logs_json(block: &Block) -> String {
-    let mut json = [b"[", &render(block, &block_fields(block, false)).json[..]].concat();
-    close_list(&mut json);
-    String::from_utf8(json).expect("JSON is text")
-}
-
-/// The fields that all of a block's logs share.
-fn block_fields(block: &Block, stamped: bool) -> String {
-    let stamp =
-        if stamped { format!(r#","blockTimestamp":"{:#x}""#, block.timestamp) } else { String::new() };
-    format!(
-        r#""blockHash":"{}","blockNumber":"{:#x}"{stamp}"#,
-        hex::encode_prefixed(block.hash),
-        block.height
-    )
-}
-
-pub(crate) fn put_hex(out: &mut Vec<u8>, before: &str, bytes: &[u8], after: &str) {
-    out.extend_from_slice(before.as_bytes());
-    let start = out.len();
-    out.resize(start + bytes.len() * 2, 0);
-    hex::encode_to_slice(bytes, &mut out[start..]).expect("two digits for each byte");
-    out.extend_from_slice(after.as_bytes());
-}
-
-fn write_log(out: &mut Vec<u8>, block_fields: &str, log: &SimLog) {
-    put_hex(out, r#"{"address":"0x"#, log.address.as_slice(), r#"","topics":["#);
-    log.topics.iter().for_each(|topic| put_hex(out, r#""0x"#, topic.as_slice(), r#"","#));
-    close_list(out);
-    put_hex(out, r#","data":"0x"#, &log.data, r#"","#);
-    out.extend_from_slice(block_fields.as_bytes());
-    put_hex(out, r#","transactionHash":"0x"#, log.transaction_hash.as_slice(), "");
-    put(
-        out,
-        format_args!(
-            r#"","transactionIndex":"{:#x}","logIndex":"{:#x}","removed":false}},"#,
-            log.transaction_index, log.log_index
-        ),
-    );
 }

@@ -2,8 +2,9 @@
 
 use crate::{
     Block, Chain,
-    node::{Shared, Wanted, close_list, put, put_hex},
+    node::Shared,
     recording::word,
+    replies::{Wanted, close_list, put, put_hex},
 };
 use axum::{
     Json, Router,

@@ -37,7 +37,7 @@ impl Recording {
         let line = |block: Arc<Block>| {
             let (number, time) = (format!("{:#x}", block.height), format!("{:#x}", block.timestamp));
             let header = serde_json::json!({"number": number, "hash": block.hash, "parentHash": block.parent_hash, "timestamp": time, "transactions": []});
-            format!("{{\"block\":{header},\"logs\":{}}}\n", crate::node::logs_json(&block))
+            format!("{{\"block\":{header},\"logs\":{}}}\n", crate::replies::logs_json(&block))
         };
         chain.blocks().map(line).collect()
     }

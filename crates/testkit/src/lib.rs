@@ -1,25 +1,27 @@
 //! Real databases and nodes for Counterfoil's tests and benchmarks. Each is installed when first needed,
 //! started on loopback, and stopped when dropped. Every function here panics rather than fail.
 
-mod anvil;
 mod browser;
 mod clickhouse;
+mod dev_node;
 mod postgres;
 mod project;
 mod proxy;
 mod receiver;
 mod s3;
+mod socket;
 mod store;
 mod tools;
 
-pub use anvil::{Anvil, compile};
 pub use browser::Browser;
 pub use clickhouse::ClickHouseServer;
+pub use dev_node::{DevNode, compile};
 pub use postgres::PostgresServer;
 pub use project::{Finished, Project, Running};
 pub use proxy::{HttpProxy, Passage, TcpProxy, TlsProxy};
 pub use receiver::Receiver;
 pub use s3::S3Server;
+pub use socket::SocketFront;
 pub use store::{Kind, Row, Store, TRANSFER_COLUMNS, balances, transfer_rows};
 pub use tools::{Certificates, free_port, judge, repository, tool};
 

@@ -222,6 +222,19 @@ impl<K: Recall> Inquiry<K> for TablePlan {
         self.sieve(sink, followed, &[], stored.cursor().next_height).await
     }
 
+    async fn fit(&self, sink: &mut K, stored: &Checkpoint, mut batch: Rows) -> Result<Rows> {
+        let has_rows =
+            |table: &str| stored.backfills.iter().any(|backfill| backfill.held.0.contains_key(table));
+        let emitter = self.tables.emitter_column();
+        for chunk in &mut batch.chunks {
+            if chunk.row_count() > 0 && has_rows(&chunk.schema.name) {
+                let held = sink.scan(&chunk.schema.project([emitter]), chunk.heights()).await?;
+                chunk.avoid_keys_of(&held, emitter);
+            }
+        }
+        Ok(batch)
+    }
+
     async fn owed(&self, sink: &mut K, stored: &Checkpoint) -> Result<Arc<dyn Source<Batch = Rows>>> {
         let mut held = Vec::new();
         for backfill in &stored.backfills {

@@ -3,10 +3,14 @@
 use super::{Cell, ChunkBuilder, Column, ColumnType, ColumnView, Schema, Value, escape};
 use crate::{Batch, Position, Tally};
 use arrow_array::{Array, ArrayRef, Int64Array, cast::AsArray};
+use foldhash::{HashMap, HashSet};
 use std::sync::{
     Arc, LazyLock,
     atomic::{AtomicU64, Ordering::Relaxed},
 };
+
+/// More than the logs of any block.
+const MOVED_INDEX_OFFSET: u64 = 1_000_000;
 
 /// Where events that will not decode are kept raw. Pipelines in one database share it.
 pub static REJECTS_TABLE: LazyLock<Arc<Schema>> = LazyLock::new(|| {
@@ -133,6 +137,26 @@ impl Chunk {
     /// The heights of its first row and its last. It must not be empty.
     pub fn heights(&self) -> std::ops::RangeInclusive<u64> {
         self.position(0).height..=self.position(self.row_count() - 1).height
+    }
+
+    /// Moves the indexes of a block's rows out of the way if `held` has one of their keys for another contract. That
+    /// happens where a chain numbers its logs within each transaction, and the held rows were numbered by their filter.
+    pub(super) fn avoid_keys_of(&mut self, held: &Chunk, emitter_column: &str) {
+        let holders: HashMap<_, _> = (0..held.row_count()).map(|row| (held.position(row), row)).collect();
+        let (ours, theirs) = (self.view(emitter_column), held.view(emitter_column));
+        let collides = |row: &usize| {
+            holders.get(&self.position(*row)).is_some_and(|holder| theirs.get(*holder) != ours.get(*row))
+        };
+        let heights: HashSet<_> =
+            (0..self.row_count()).filter(collides).map(|row| self.position(row).height).collect();
+        if !heights.is_empty() {
+            let index = |row| {
+                let Position { height, index } = self.position(row);
+                (if heights.contains(&height) { index + MOVED_INDEX_OFFSET } else { index }) as i64
+            };
+            let indexes = Int64Array::from_iter_values((0..self.row_count()).map(index));
+            self.arrays[self.schema.key[1]] = Arc::new(indexes);
+        }
     }
 
     fn tally(&self, height: u64) -> Tally {

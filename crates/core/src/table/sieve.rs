@@ -8,7 +8,7 @@ use super::{
     members::{Link, Roll},
 };
 use crate::{
-    BlockRef, Error, Head, Network, Page, Reader, Result, Source, Span, Standing, prefetch::Eager,
+    BlockRef, Error, Head, Network, Page, Reader, Result, Source, Span, Standing, Trust, prefetch::Eager,
     records::Records,
 };
 use async_trait::async_trait;
@@ -120,6 +120,20 @@ impl Sieve {
         links.iter().map(columns).collect()
     }
 
+    fn reader(&self, span: Span, is_second: bool) -> SieveReader {
+        let mut roll = self.roll.lock().lock().clone();
+        roll.forget(&self.shared.links, span.after.next_height);
+        SieveReader {
+            shared: self.shared.clone(),
+            roll: Arc::new(Mutex::new(roll)),
+            span,
+            wanted: Wanted::new(),
+            turn: Some(0),
+            is_second,
+            leg: None,
+        }
+    }
+
     /// Takes stored `rows` of the memory at `place`.
     pub fn recall(&self, place: usize, rows: &Chunk) {
         self.shared.learn(&mut self.roll.lock().lock(), &self.shared.links[place], rows);
@@ -192,13 +206,18 @@ impl Shared {
         Some(self.tables.decode(records, &|table, contract, height| roll.owes(table, contract, height)))
     }
 
-    async fn open(&self, wanted: &Wanted, span: Span) -> Result<Box<dyn Reader<Batch = Records>>> {
+    async fn open(
+        &self,
+        wanted: &Wanted,
+        span: Span,
+        is_second: bool,
+    ) -> Result<Box<dyn Reader<Batch = Records>>> {
         // With nothing owed for now, the blocks must still be passed.
         let is_usual = wanted.is_empty() || *wanted == self.roots.0;
         let source = if is_usual { self.roots.1.clone() } else { self.tables.records(wanted) };
         // It reads ahead by itself.
         if source.walks() {
-            return Ok(source.read(span));
+            return Ok(if is_second { source.reread(span) } else { source.read(span) });
         }
         // An index may have been rewound since the consumer last asked.
         if !is_usual && source.network().await?.rewinds != self.network.lock().rewinds {
@@ -252,6 +271,10 @@ impl Source for Sieve {
         self.shared.roots.1.concern()
     }
 
+    fn trust(&self) -> Trust {
+        self.shared.roots.1.trust()
+    }
+
     async fn head(&self) -> Result<Head> {
         self.shared.roots.1.head().await
     }
@@ -261,12 +284,13 @@ impl Source for Sieve {
     }
 
     fn read(&self, span: Span) -> Box<dyn Reader<Batch = Rows>> {
-        let mut newest = self.roll.lock();
-        let mut roll = newest.lock().clone();
-        roll.forget(&self.shared.links, span.after.next_height);
-        *newest = Arc::new(Mutex::new(roll));
-        let (shared, roll) = (self.shared.clone(), newest.clone());
-        Box::new(SieveReader { shared, roll, span, wanted: Wanted::new(), turn: Some(0), leg: None })
+        let reader = self.reader(span, false);
+        *self.roll.lock() = reader.roll.clone();
+        Box::new(reader)
+    }
+
+    fn reread(&self, span: Span) -> Box<dyn Reader<Batch = Rows>> {
+        Box::new(self.reader(span, true))
     }
 }
 
@@ -277,6 +301,8 @@ struct SieveReader {
     /// What the leg asks for, and the height at which another must begin.
     wanted: Wanted,
     turn: Option<u64>,
+    /// Whether this is a second reading, of blocks that are in doubt.
+    is_second: bool,
     leg: Option<Box<dyn Reader<Batch = Records>>>,
 }
 
@@ -285,7 +311,7 @@ impl Reader for SieveReader {
     type Batch = Rows;
 
     async fn next(&mut self) -> Result<Page<Rows>> {
-        let Self { shared, roll, span, wanted, turn, leg } = self;
+        let Self { shared, roll, span, wanted, turn, is_second, leg } = self;
         let height = span.after.next_height;
         if turn.is_some_and(|turn| turn <= height) {
             let roll = roll.lock();
@@ -295,7 +321,7 @@ impl Reader for SieveReader {
             let end_height = span.end_height.into_iter().chain(turn.map(|turn| turn - 1)).min();
             let reader = match leg {
                 Some(reader) => reader,
-                None => leg.insert(shared.open(wanted, Span { end_height, ..*span }).await?),
+                None => leg.insert(shared.open(wanted, Span { end_height, ..*span }, *is_second).await?),
             };
             let page = reader.next().await?;
             let mut roll = roll.lock();

@@ -169,8 +169,24 @@ async fn way_to_index(config: &Config, name: &str, index: &Index) -> Result<Way,
     served.info(None).await.map(|_| chain.family.through(served)).map_err(|_| error)
 }
 
-/// Gives `compare` each page of `truth` that `stored` covers, with its heights.
+/// Gives `compare` each page of `truth` that `stored` covers, with its heights. If `truth` is caught answering short
+/// meanwhile, it starts over.
 async fn walk<S: Source + Clone>(
+    truth: S,
+    stored: &Checkpoint,
+    options: &Options,
+    mut compare: impl AsyncFnMut(Page<S::Batch>, RangeInclusive<u64>, &mut Findings) -> Result<(), Error>,
+) -> Result<Findings, Error> {
+    loop {
+        let strictness = truth.trust().strictness;
+        let findings = walk_once(truth.clone(), stored, options, &mut compare).await?;
+        if truth.trust().strictness <= strictness {
+            return Ok(findings);
+        }
+    }
+}
+
+async fn walk_once<S: Source + Clone>(
     truth: S,
     stored: &Checkpoint,
     options: &Options,
@@ -199,7 +215,7 @@ async fn walk<S: Source + Clone>(
     let mut stream = Stream::new(
         truth.clone(),
         Cursor::starting_at(first),
-        StreamOptions { end_height: Some(last), ..StreamOptions::default() },
+        StreamOptions { end_height: Some(last), once: true, ..StreamOptions::default() },
     );
     while first <= last
         && let Some(Step::Page(page)) = stream.next().await?

@@ -3,12 +3,12 @@
 use crate::scene::{chain_section, project, transfers_section};
 use counterfoil::primitives::U256;
 use counterfoil_sim::TOKEN;
-use counterfoil_testkit::{Anvil, Kind, Store, eventually};
+use counterfoil_testkit::{DevNode, Kind, Store, eventually};
 use serde_json::{Value, json};
 
 #[tokio::test]
 async fn a_deployed_token_is_followed_through_reorgs() {
-    let (anvil, store, project) = (Anvil::start().await, Store::start(Kind::Sqlite).await, project());
+    let (anvil, store, project) = (DevNode::anvil().await, Store::start(Kind::Sqlite).await, project());
     let accounts = anvil.call("eth_accounts", json!([])).await;
     let (owner, friend) = (&accounts[0], accounts[1].as_str().unwrap());
     let token = anvil.deploy_erc20(owner).await;
@@ -49,7 +49,7 @@ async fn a_deployed_token_is_followed_through_reorgs() {
 
 #[tokio::test]
 async fn a_websocket_tells_of_new_blocks_with_no_poll_and_a_deep_check_proves_them() {
-    let (anvil, store, project) = (Anvil::start().await, Store::start(Kind::Sqlite).await, project());
+    let (anvil, store, project) = (DevNode::anvil().await, Store::start(Kind::Sqlite).await, project());
     let owner = anvil.call("eth_accounts", json!([])).await[0].take();
     let token = anvil.deploy_erc20(&owner).await;
     let pipeline = transfers_section("token", &store.sink(), "transfers")

@@ -12,7 +12,7 @@ use counterfoil_sim::{
     Reply,
     dex::{self, FACTORIES, LISTED, REGISTRY, created, pool, swap},
 };
-use counterfoil_testkit::{Anvil, Kind, Store, compile, repository, tool};
+use counterfoil_testkit::{DevNode, Kind, Store, compile, repository, tool};
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 
@@ -105,7 +105,7 @@ sol! {
 
 #[tokio::test]
 async fn the_uniswap_example_follows_the_real_contracts_and_init_finds_their_deployment() {
-    let (anvil, store, mut project) = (Anvil::start().await, Store::start(Kind::Sqlite).await, project());
+    let (anvil, store, mut project) = (DevNode::anvil().await, Store::start(Kind::Sqlite).await, project());
     let owner = anvil.call("eth_accounts", json!([])).await[0].take();
     let address = |value: &Value| value.as_str().unwrap().parse::<Address>().unwrap();
     let call = |to: Address, data: Vec<u8>| json!({"from": owner, "to": to, "gas": "0x1000000", "data": hex::encode_prefixed(data)});

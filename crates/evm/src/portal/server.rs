@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{KIND, LogFilter};
 use counterfoil_core::{BlockHash, BlockRef, Cursor, Error, Head, Network, Result, Standing};
-use counterfoil_net::{Method, Pace, Remote, RequestBuilder, Response, Trouble, read};
+use counterfoil_net::{Load, Method, Pace, Remote, RequestBuilder, Response, Trouble, read};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
@@ -135,11 +135,11 @@ impl Server {
 
     /// A 200 or a 204, or else the error that the status calls for.
     async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
-        let turn = self.pace.turn(1).await;
+        let turn = self.pace.turn(Load::default()).await;
         let response = self.patiently(self.remote.send(request)).await?;
         let status = response.status().as_u16();
         if matches!(status, 200 | 204 | 409) {
-            self.pace.answered();
+            turn.accepted(1);
             // Its hints are not needed: the fork is found by asking after the blocks that we hold.
             return if status == 409 { Err(Error::Unanchored) } else { Ok(response) };
         }
@@ -152,7 +152,7 @@ impl Server {
         let said = self.remote.describe(format!("(HTTP {status}) said: {message}"));
         Err(match status {
             429 | 529 => {
-                self.pace.refused(turn, answer.retry_after);
+                turn.refused(1, answer.retry_after);
                 Error::RateLimited { reason: said, retry_after: answer.retry_after }
             }
             400 | 413 | 422 => Error::Refused(said),

@@ -3,7 +3,7 @@
 use super::Portal;
 use crate::{EvmChain, LogFilter, LogSource, Rpc};
 use counterfoil_core::{
-    BlockRef, Error, Head, Network, Page, Reader, Result, Source, Span, Standing, async_trait,
+    BlockRef, Error, Head, Network, Page, Reader, Result, Source, Span, Standing, Trust, async_trait,
     records::Records,
 };
 use std::{collections::BTreeMap, sync::Arc};
@@ -50,6 +50,10 @@ impl Source for Joined {
         self.node.network().await
     }
 
+    fn trust(&self) -> Trust {
+        self.node.trust()
+    }
+
     async fn head(&self) -> Result<Head> {
         self.node.head().await
     }
@@ -65,7 +69,11 @@ impl Source for Joined {
     }
 
     fn read(&self, span: Span) -> Box<dyn Reader<Batch = Records>> {
-        Box::new(JoinedReader { sources: self.clone(), span, leg: None })
+        Box::new(JoinedReader { sources: self.clone(), span, is_second: false, leg: None })
+    }
+
+    fn reread(&self, span: Span) -> Box<dyn Reader<Batch = Records>> {
+        Box::new(JoinedReader { sources: self.clone(), span, is_second: true, leg: None })
     }
 }
 
@@ -103,6 +111,8 @@ impl Joined {
 struct JoinedReader {
     sources: Joined,
     span: Span,
+    /// Whether this is a second reading, of blocks that are in doubt.
+    is_second: bool,
     /// The reader in use, with its last height if it is the Portal's.
     leg: Option<(Box<dyn Reader<Batch = Records>>, Option<u64>)>,
 }
@@ -112,11 +122,12 @@ impl Reader for JoinedReader {
     type Batch = Records;
 
     async fn next(&mut self) -> Result<Page<Records>> {
-        let Self { sources, span, leg } = self;
+        let Self { sources, span, is_second, leg } = self;
         let (reader, portal_end) =
             match leg.take().filter(|(_, end)| end.is_none_or(|end| span.after.next_height <= end)) {
                 Some(going_on) => leg.insert(going_on),
                 None => leg.insert(match sources.portal_end(*span).await? {
+                    None if *is_second => (sources.node.reread(*span), None),
                     None => (sources.node.read(*span), None),
                     end_height => {
                         (sources.portal.read(Span { end_height, finalized_only: true, ..*span }), end_height)

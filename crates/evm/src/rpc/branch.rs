@@ -2,99 +2,155 @@
 //! the tip a header counts only once parents' hashes lead to it from a block that such a backend cannot have.
 
 use super::{
-    client::BATCHES_IN_FLIGHT,
-    fault::Kind,
-    node::{Node, View},
+    fault::{Fault, Kind},
+    head::View,
+    node::Node,
+    wire::BlockHeader,
 };
-use counterfoil_core::{BlockHash, BlockRef, Error, Result, Standing, records::Header};
-use std::{collections::BTreeMap, ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
+use counterfoil_core::{BlockHash, BlockRef, Standing};
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
-/// A branch that has lost is no longer than the unfinalized part of the chain, or than this.
+/// A branch that has lost is taken to be no longer than the unfinalized part of the chain, or than this.
 const LOST_BRANCH_BLOCKS: u64 = 16;
+/// Unless a backend has been seen to lag, no more headers than this are read only to tie others to the finalized block.
+const MOST_HEADERS_TO_FINALITY: usize = 128;
+const HEADERS_PER_STEP: usize = 400;
 
 impl Node {
-    /// From this height on, a backend may have nothing, or a branch that has lost.
-    pub fn first_doubtful_height(&self, view: &View) -> u64 {
-        view.tip.height.saturating_sub(self.lag_blocks.load(Relaxed))
-    }
-
-    pub async fn standing(&self, view: &View, block: BlockRef) -> Result<Standing> {
+    pub async fn standing(&self, view: &View, block: BlockRef) -> Result<Standing, Fault> {
         Ok(match block.height {
             height if height > view.tip.height => Standing::AboveTip,
-            _ if view.finalized == Some(block) => Standing::Canonical,
-            height => Standing::of(block, Some(self.headers_in(view, &[height]).await?[0].hash)),
+            _ if view.finalized == Some(block) || (view.tip.id() == block && !view.links) => {
+                Standing::Canonical
+            }
+            height if height >= view.first_linked_height() => {
+                Standing::of(block, Some(self.branch(view, height..=height).await?[0].hash))
+            }
+            height => Standing::of(block, Some(self.header(height).await?.hash)),
         })
     }
 
-    /// The headers at `heights`, which ascend. Those in doubt come from the view's branch.
-    pub async fn headers_in(&self, view: &View, heights: &[u64]) -> Result<Vec<Header>> {
-        let first_doubtful = self.first_doubtful_height(view);
-        let (old, doubtful) = heights.split_at(heights.partition_point(|height| *height < first_doubtful));
-        let mut headers = self.headers(old).await?;
-        for run in Vec::from_iter(doubtful.chunk_by(|low, high| high - low <= LOST_BRANCH_BLOCKS)) {
+    /// The headers at `heights`, which ascend. Those near the tip come from the view's branch.
+    pub async fn headers_in(
+        &self,
+        view: &View,
+        heights: &[u64],
+    ) -> Result<BTreeMap<u64, BlockHeader>, Fault> {
+        let (unlinked, linked) =
+            heights.split_at(heights.partition_point(|height| *height < view.first_linked_height()));
+        let (old, unfinalized) = unlinked.split_at(unlinked.partition_point(|height| view.is_final(*height)));
+        let unfinalized =
+            Vec::from_iter(unfinalized.iter().copied().filter(|height| *height != view.tip.height));
+        let (mut headers, fresh) = tokio::try_join!(self.old_headers(old), self.fresh_headers(&unfinalized))?;
+        headers.extend(fresh);
+        headers.extend(unlinked.last().filter(|height| **height == view.tip.height).map(|_| view.tip));
+        for run in Vec::from_iter(linked.chunk_by(|low, high| high - low <= LOST_BRANCH_BLOCKS)) {
             let branch = self.branch(view, run[0]..=run[run.len() - 1]).await?;
-            for height in run {
-                headers.push(*branch.get((height - run[0]) as usize).ok_or(Error::Unanchored)?);
-            }
+            headers.extend(run.iter().map(|height| branch[(height - run[0]) as usize]));
         }
-        Ok(headers)
+        Ok(headers.into_iter().map(|header| (header.height, header)).collect())
     }
 
-    /// The headers at `heights`, as far as the tip, on the branch of the view's finalized block.
-    pub async fn branch(&self, view: &View, heights: RangeInclusive<u64>) -> Result<Vec<Header>> {
-        let (first, last, first_doubtful) =
-            (*heights.start(), *heights.end(), self.first_doubtful_height(view));
-        let mut recent = self.recent.lock().await;
-        *recent = recent.split_off(&first_doubtful);
-        recent.insert(view.tip.height, view.tip);
-
-        let finalized = view.finalized.filter(|block| block.height >= first_doubtful);
-        let past_lost = |block: BlockRef| last + LOST_BRANCH_BLOCKS.max(view.tip.height - block.height);
-        let (linked, top_hash) = match finalized {
-            Some(block) if block.height > past_lost(block) => (first..=past_lost(block), None),
-            Some(block) if block.height >= last => (first..=block.height, Some(block.hash)),
-            Some(block) => (first.min(block.height + 1)..=view.tip.height, Some(view.tip.hash)),
-            None => (first..=view.tip.height, Some(view.tip.hash)),
-        };
-        let branch = self.ancestry(&mut recent, linked.clone(), top_hash).await;
-        // With no hash to go by, it may be the top that was stale.
-        let mut branch = branch.inspect_err(|_| _ = recent.remove(linked.end()))?;
-
-        let child = finalized.and_then(|block| branch.iter().find(|child| child.height == block.height + 1));
-        if child.is_some_and(|child| child.parent_hash != finalized.map(|block| block.hash)) {
-            let cause = "has a tip that does not descend from its finalized block";
-            return Err(self.client.fault(Kind::Broken, cause).into());
+    pub async fn header_in(&self, view: &View, height: u64) -> Result<BlockHeader, Fault> {
+        if height < view.first_linked_height() && view.is_final(height) {
+            return self.old_header(height).await;
         }
-        branch.retain(|header| heights.contains(&header.height));
+        Ok(self.headers_in(view, &[height]).await?[&height])
+    }
+
+    /// The headers at `heights`, on the branch of the view's finalized block.
+    async fn branch(&self, view: &View, heights: RangeInclusive<u64>) -> Result<Vec<BlockHeader>, Fault> {
+        let (first, last) = (*heights.start(), *heights.end());
+        if last > view.tip.height {
+            return Err(Fault::forked());
+        }
+        let _alone = self.headers.linking.lock().await;
+        self.headers.recent.lock().insert(view.tip.height, view.tip);
+        let finalized = view.finalized.filter(|block| block.height >= view.first_doubtful_height);
+        let past_lost = |block: BlockRef| last + LOST_BRANCH_BLOCKS.max(view.tip.height - block.height);
+        let (top_height, top_hash) = match finalized {
+            Some(block) if block.height > past_lost(block) => (past_lost(block), None),
+            Some(block) if block.height >= last => (block.height, Some(block.hash)),
+            _ => (view.tip.height, Some(view.tip.hash)),
+        };
+        let mut branch = self.ancestry(first..=top_height, top_hash).await?;
+        if let Some(finalized) = finalized.filter(|block| block.height < last) {
+            self.expect_descent(finalized, &branch, view).await?;
+        }
+        branch.truncate((last - first + 1) as usize);
         Ok(branch)
     }
 
-    /// The headers at `heights`, each the parent of the next. The last has `hash`, if that is given.
+    /// Fails if `branch`, which ends above `finalized`, is seen not to descend from it.
+    async fn expect_descent(
+        &self,
+        finalized: BlockRef,
+        branch: &[BlockHeader],
+        view: &View,
+    ) -> Result<(), Fault> {
+        let child = match branch.iter().find(|child| child.height == finalized.height + 1) {
+            Some(child) => *child,
+            None => {
+                let between = finalized.height + 1..=branch[0].height;
+                let missing =
+                    between.clone().count() - self.headers.recent.lock().range(between.clone()).count();
+                let affordable = if view.is_fast { 0 } else { MOST_HEADERS_TO_FINALITY };
+                if missing > affordable && self.credit.lock().lag_seen().is_none() {
+                    return Ok(());
+                }
+                match self.ancestry(between, Some(branch[0].hash)).await {
+                    // A plan may serve only the newest blocks.
+                    Err(fault) if matches!(fault.kind, Kind::Pruned | Kind::Denied) => return Ok(()),
+                    below => below?[0],
+                }
+            }
+        };
+        self.expect_link(finalized, &child).await.map_err(|fault| {
+            if fault.kind != Kind::Forked {
+                return fault;
+            }
+            self.forget_chain();
+            self.fault(Kind::Broken, "has a tip that does not descend from its finalized block")
+        })
+    }
+
+    /// The headers at `heights`, each the parent of the next. The last has `top_hash`, if that is given.
     async fn ancestry(
         &self,
-        recent: &mut BTreeMap<u64, Header>,
         heights: RangeInclusive<u64>,
-        mut hash: Option<BlockHash>,
-    ) -> Result<Vec<Header>> {
-        let mut branch = Vec::new();
+        top_hash: Option<BlockHash>,
+    ) -> Result<Vec<BlockHeader>, Fault> {
+        let recent = &self.headers.recent;
+        let mut branch = Vec::<BlockHeader>::new();
+        // From this height up, the headers have been asked for since this call began.
+        let mut fresh_from = u64::MAX;
         for height in heights.clone().rev() {
-            let is_replaced = |header: &Header| hash.is_some_and(|hash| hash != header.hash);
-            if recent.get(&height).is_some_and(is_replaced) {
-                // Below a replaced block, any may have been replaced.
-                *recent = recent.split_off(&(height + 1));
+            let named = branch.last().map_or(top_hash, |child| self.with_true_parent(*child).parent_hash);
+            let is_usable =
+                |header: &BlockHeader| named.map_or(branch.is_empty(), |named| named == header.hash);
+            let mut kept = recent.lock().get(&height).copied();
+            if height < fresh_from && !kept.as_ref().is_some_and(is_usable) {
+                // Below a block that may have been replaced, any may have been.
+                let is_stale = |at: &u64| kept.is_some() || !recent.lock().contains_key(at);
+                let most = if kept.is_some() { 4 + branch.len() } else { HEADERS_PER_STEP };
+                let wanted =
+                    Vec::from_iter((*heights.start()..=height).rev().take_while(is_stale).take(most));
+                self.each_header(&wanted, |header| _ = recent.lock().insert(header.height, header)).await?;
+                fresh_from = height + 1 - wanted.len() as u64;
+                kept = recent.lock().get(&height).copied();
             }
-            if !recent.contains_key(&height) {
-                // A batch at a time, so that a failure loses little.
-                let missing = (*heights.start()..=height).rev().filter(|at| !recent.contains_key(at));
-                let wanted = Vec::from_iter(missing.take(self.client.batch_calls().max(BATCHES_IN_FLIGHT)));
-                recent.extend(self.headers(&wanted).await?.into_iter().map(|header| (header.height, header)));
-            }
-            let header =
-                *recent.get(&height).filter(|header| !is_replaced(header)).ok_or(Error::Unanchored)?;
-            hash = header.parent_hash;
+            let header = kept.ok_or_else(Fault::forked)?;
+            let link = match branch.last() {
+                _ if named.is_none_or(|named| named == header.hash) => Ok(()),
+                Some(child) => self.expect_link(header.id(), child).await,
+                None => Err(Fault::forked()),
+            };
+            // With no hash to go by, it may be the top that was stale.
+            link.inspect_err(|_| {
+                recent.lock().retain(|at, _| top_hash.is_some() || !(height..=*heights.end()).contains(at))
+            })?;
             branch.push(header);
         }
-        branch.reverse();
-        Ok(branch)
+        Ok(branch.into_iter().rev().map(|header| self.with_true_parent(header)).collect())
     }
 }

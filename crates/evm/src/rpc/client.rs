@@ -1,74 +1,78 @@
-//! JSON-RPC over HTTP: one call or a batch, with limits on time and size.
+//! JSON-RPC calls, one at a time or in batches: paced, counted, and tried again after a passing fault.
 
 use super::{
     Endpoint,
     fault::{Fault, Kind},
+    limits::{Limits, Refusal},
+    reply::{self, Answer, Outcome},
     socket::Socket,
 };
-use counterfoil_core::{Error, Result};
-use counterfoil_net::{Method, Pace, Remote, Trouble, Turn};
-use futures::{StreamExt, TryStreamExt, stream};
-use serde::{Deserialize, de::DeserializeOwned};
+use counterfoil_core::Error;
+use counterfoil_net::{Load, Method, Pace, Remote, Trouble, Turn};
+use futures::future::join_all;
+use parking_lot::Mutex;
 use serde_json::{Value, json, value::RawValue};
 use std::{
-    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
-use tokio::{
-    sync::{Semaphore, watch},
-    time::Instant,
-};
+use tokio::{sync::watch, time::Instant};
 
 /// The most that is read of an answer which could have been asked for in parts.
 pub(super) const DIVISIBLE_ANSWER_BYTES: usize = 24 << 20;
 /// The most that is read of an answer about a single block.
 pub(super) const SINGLE_BLOCK_ANSWER_BYTES: usize = 256 << 20;
-/// Requests in flight at once, over all pipelines of a chain.
-const CONCURRENT_REQUESTS: usize = 16;
-pub(super) const BATCHES_IN_FLIGHT: usize = 4;
-const FIRST_BATCH_CALLS: usize = 100;
-/// A longer wait than this is one that health should hear of.
+const BATCHES_IN_FLIGHT: usize = 4;
+/// The waits before each further try of a call. A fault that outlasts them is reported.
+const WAITS_MS: [u64; 4] = [50, 100, 300, 600];
+/// Once an endpoint has let nothing through for this long, health hears of it, and another is turned to.
 const LONGEST_QUIET_WAIT: Duration = Duration::from_secs(2);
+/// Long enough to outlast a quota for each minute.
+const LONGEST_PATIENT_WAIT: Duration = Duration::from_secs(130);
+const MOST_SLOW_DOWNS: u32 = 24;
 
-/// One call's result, which is `None` if it is null.
-type Outcome<T> = Result<Option<T>, Fault>;
+tokio::task_local! {
+    /// The read that the current task's calls belong to, if any.
+    pub(super) static JOB: Arc<Job>;
+}
+
+/// One read of some blocks.
+pub(super) struct Job {
+    /// Whether its calls give way to those for the tip.
+    pub is_backfill: bool,
+    /// Whether it waits out a spent quota, so as to keep what it has. With another endpoint to turn to, it does not.
+    pub is_patient: bool,
+    pub calls: AtomicU64,
+}
 
 pub(super) struct Client {
     pub remote: Remote,
-    /// Set for a `ws(s)://` URL, with the time limit on its calls.
-    socket: Option<(Socket, Duration)>,
-    /// When the node last announced a head.
-    pub announced_at: watch::Sender<Instant>,
-    slots: Semaphore,
-    pace: Pace,
+    pub limits: Mutex<Limits>,
+    pub pace: Pace,
+    /// Set for a `ws(s)://` URL.
+    pub socket: Option<Socket>,
+    timeout: Duration,
     next_id: AtomicU64,
-    batch_calls: AtomicUsize,
+    /// Since when every call has been told to slow down, and in what words.
+    throttled: Mutex<Option<(Instant, Fault)>>,
 }
 
-/// An HTTP answer, not yet parsed, so that results can borrow from it.
-pub(super) struct Answer {
-    first_id: u64,
-    turn: Turn,
-    status: u16,
-    retry_after: Option<Duration>,
-    pub body: Vec<u8>,
-}
-
-#[derive(Deserialize)]
-struct Reply<T> {
-    id: Option<Value>,
-    result: Option<T>,
-    error: Option<Value>,
+/// What a call of `method` costs, where a header costs 1. These are about the ratios of Alchemy and Infura.
+pub(super) fn units_of(method: &str) -> f64 {
+    match method {
+        "eth_getLogs" => 3.0,
+        "eth_getBlockReceipts" => 15.0,
+        _ => 1.0,
+    }
 }
 
 impl Client {
-    pub fn new(endpoint: &Endpoint, timeout: Duration) -> Result<Self> {
-        let (as_http, announced_at) = (
-            endpoint.url.trim().strip_prefix("ws").map(|rest| format!("http{rest}")),
-            watch::Sender::new(Instant::now()),
-        );
-        let socket =
-            as_http.is_some().then(|| (Socket::new(endpoint.clone(), announced_at.clone()), timeout));
+    /// `news` is told whenever the node announces a head.
+    pub fn new(endpoint: &Endpoint, timeout: Duration, news: watch::Sender<()>) -> Result<Self, Error> {
+        let as_http = endpoint.url.trim().strip_prefix("ws").map(|rest| format!("http{rest}"));
         let url = as_http.as_ref().unwrap_or(&endpoint.url).trim();
         if !url.to_ascii_lowercase().starts_with("http") {
             let cause = if url.is_empty() { "is empty, and " } else { "" };
@@ -78,16 +82,14 @@ impl Client {
         }
         let mut remote = Remote::new("node", url, timeout)?;
         endpoint.headers.iter().try_for_each(|(name, value)| remote.add_header(name, value))?;
-        let batch_calls =
-            endpoint.max_rps.map_or(FIRST_BATCH_CALLS, |rate| FIRST_BATCH_CALLS.min(rate.max(1) as usize));
         Ok(Self {
             remote,
-            socket,
-            announced_at,
-            slots: Semaphore::new(CONCURRENT_REQUESTS),
+            limits: Mutex::default(),
             pace: Pace::new(endpoint.max_rps),
+            socket: as_http.is_some().then(|| Socket::new(endpoint.clone(), news)),
+            timeout,
             next_id: 1.into(),
-            batch_calls: batch_calls.into(),
+            throttled: Mutex::default(),
         })
     }
 
@@ -96,89 +98,180 @@ impl Client {
         self.remote.describe(what)
     }
 
-    pub async fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Outcome<T> {
-        let answer = self.send(method, &[params], DIVISIBLE_ANSWER_BYTES).await?;
-        self.result(&answer)
+    pub fn fault(&self, kind: Kind, what: &str) -> Fault {
+        reply::fault(&self.remote, kind, what)
     }
 
-    /// The results of one call for each of `params`, in order, in batches as large as the endpoint takes. Calls that
-    /// fail among others that do not are sent again, since a long batch might otherwise never get through whole.
-    pub async fn call_each<T: DeserializeOwned + Send>(
+    /// The provider's words, if it has let nothing through for a while or asks for a long wait.
+    pub fn rate_limit(&self) -> Option<String> {
+        let throttled = self.throttled.lock();
+        let (since, fault) = throttled.as_ref()?;
+        (since.elapsed().max(fault.wait()) >= LONGEST_QUIET_WAIT).then(|| fault.text.clone())
+    }
+
+    /// The result of one call, as `read` makes it out. Any fault is tried again for about a second.
+    pub async fn call<T>(
         &self,
-        method: &str,
-        params: &[Value],
-    ) -> Result<Vec<Option<T>>, Fault> {
-        let mut results = Vec::from_iter(params.iter().map(|_| None));
-        let mut left = Vec::from_iter(0..params.len());
-        while !left.is_empty() {
-            let (calls, asked) = (
-                self.batch_calls().min(left.len()),
-                Vec::from_iter(left.iter().map(|&place| params[place].clone())),
-            );
-            let batches = Vec::from_iter(asked.chunks(calls).map(|params| self.batch(method, params)));
-            let outcomes = match stream::iter(batches).buffered(BATCHES_IN_FLIGHT).try_concat().await {
-                Err(fault) if fault.kind == Kind::BatchTooLarge && calls > 1 => continue,
-                outcomes => outcomes?,
-            };
-            for (place, outcome) in std::mem::take(&mut left).into_iter().zip(outcomes) {
-                match outcome {
-                    Ok(result) => results[place] = result,
-                    Err(_) => left.push(place),
-                }
+        method: &'static str,
+        params: &Value,
+        read: impl Fn(&RawValue) -> Result<T, Fault>,
+    ) -> Outcome<T> {
+        let mut retries = Retries::new(self);
+        loop {
+            match self
+                .try_call(method, params, SINGLE_BLOCK_ANSWER_BYTES, |answer| {
+                    answer.result()?.map(&read).transpose()
+                })
+                .await
+            {
+                Err(fault) => retries.wait(fault).await?,
+                outcome => return outcome,
             }
         }
-        Ok(results)
     }
 
-    /// Fails unless some of the calls succeed, and the others may soon be sent again.
-    async fn batch<T: DeserializeOwned>(
+    /// The same, but a refusal in words is given back at once, where it is as likely as not.
+    pub async fn call_unless_denied<T>(
         &self,
-        method: &str,
-        params: &[Value],
-    ) -> Result<Vec<Outcome<T>>, Fault> {
-        let outcomes =
-            self.outcomes(&self.send(method, params, DIVISIBLE_ANSWER_BYTES).await?, params.len())?;
-        let is_stuck = outcomes.iter().all(Result::is_err);
-        let mut faults = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-        faults.find(|fault| is_stuck || fault.wait() > LONGEST_QUIET_WAIT).cloned().map_or(Ok(outcomes), Err)
+        method: &'static str,
+        params: &Value,
+        read: impl Fn(&RawValue) -> Result<T, Fault>,
+    ) -> Outcome<T> {
+        let mut retries = Retries::new(self);
+        loop {
+            match self
+                .try_call(method, params, SINGLE_BLOCK_ANSWER_BYTES, |answer| {
+                    answer.result()?.map(&read).transpose()
+                })
+                .await
+            {
+                Err(fault) if !fault.is_denial() => retries.wait(fault).await?,
+                outcome => return outcome,
+            }
+        }
     }
 
-    /// How many calls one request may hold.
-    pub fn batch_calls(&self) -> usize {
-        self.batch_calls.load(Relaxed)
+    /// One try of one call.
+    pub async fn try_call<T>(
+        &self,
+        method: &'static str,
+        params: &Value,
+        most_bytes: usize,
+        read: impl FnOnce(&Answer<'_>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let (turn, answer) = self.send(method, &[params], most_bytes).await?;
+        let outcome = read(&answer);
+        self.settle(&turn, &[outcome.as_ref().err()]);
+        outcome
+    }
+
+    /// Makes one call for each of `params`, in batches as large as the endpoint takes, and gives `keep` each result
+    /// with its place as it comes. Only calls that failed are sent again.
+    pub async fn call_each(
+        &self,
+        method: &'static str,
+        params: &[Value],
+        mut keep: impl FnMut(usize, Option<&RawValue>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let mut left = Vec::from_iter(0..params.len());
+        let mut retries = Retries::new(self);
+        // The batch that was refused whole, and the size to try next.
+        let mut shrunk: Option<(Refusal, u64)> = None;
+        let mut batches = BATCHES_IN_FLIGHT;
+        while !left.is_empty() {
+            let wanted = self.pace.batch_calls(units_of(method)).min(left.len() as u64);
+            let size = match shrunk {
+                Some((_, size)) => size.min(wanted),
+                None => self.limits.lock().batch_calls.allow(wanted),
+            };
+            let asked_at = Instant::now();
+            let round = Vec::from_iter(left.drain(..left.len().min(size as usize * batches)));
+            let send = async |places: &[usize]| {
+                let params = Vec::from_iter(places.iter().map(|place| &params[*place]));
+                let (turn, answer) = self.send(method, &params, DIVISIBLE_ANSWER_BYTES).await?;
+                let outcomes = Vec::from_iter(
+                    answer
+                        .outcomes(params.len())
+                        .into_iter()
+                        .map(|outcome| Ok(outcome?.map(RawValue::to_owned))),
+                );
+                self.settle(&turn, &Vec::from_iter(outcomes.iter().map(|outcome| outcome.as_ref().err())));
+                Ok(outcomes)
+            };
+            let sending = Vec::from_iter(round.chunks(size as usize).map(send));
+            let mut faults = Vec::new();
+            for (places, outcomes) in round.chunks(size as usize).zip(join_all(sending).await) {
+                let outcomes = outcomes.unwrap_or_else(|fault: Fault| vec![Err(fault); places.len()]);
+                for (place, outcome) in places.iter().zip(outcomes) {
+                    if let Err(fault) = outcome.and_then(|result| keep(*place, result.as_deref())) {
+                        faults.push((*place, fault));
+                    }
+                }
+            }
+            left.splice(..0, faults.iter().map(|(place, _)| *place));
+            // A short last batch may get through where the full ones do not.
+            let has_first_batch_failed =
+                faults.get(size as usize - 1).is_some_and(|(place, _)| *place == round[size as usize - 1]);
+            if !has_first_batch_failed {
+                self.limits.lock().batch_calls.answered(size, shrunk.take().map(|(refusal, _)| refusal));
+            }
+            batches = if has_first_batch_failed { 1 } else { BATCHES_IN_FLIGHT };
+            if faults.len() < round.len() {
+                retries = Retries::new(self);
+            }
+            let Some((_, fault)) = faults.into_iter().next().filter(|_| has_first_batch_failed) else {
+                continue;
+            };
+            if size > 1
+                && !matches!(
+                    fault.kind,
+                    Kind::SlowDown(_) | Kind::Pruned | Kind::UnknownBlock | Kind::Unproven
+                )
+            {
+                let refusal =
+                    Refusal { size, asked_at: shrunk.map_or(asked_at, |(first, _)| first.asked_at) };
+                shrunk = Some((refusal, self.limits.lock().batch_calls.after_refusal(size, None)));
+                if fault.kind != Kind::TimedOut || asked_at.elapsed() < LONGEST_QUIET_WAIT {
+                    continue;
+                }
+            }
+            retries.wait(fault).await?;
+        }
+        Ok(())
     }
 
     /// Sends one call for each of `params`, as a batch if there are several.
-    pub async fn send(&self, method: &str, params: &[Value], most_bytes: usize) -> Result<Answer, Fault> {
-        let first_id = self.next_id.fetch_add(params.len() as u64, Relaxed);
-        let call = |(params, id)| json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
-        let request = match params {
-            [params] => call((params, first_id)),
-            _ => params.iter().zip(first_id..).map(call).collect(),
+    async fn send(
+        &self,
+        method: &'static str,
+        params: &[&Value],
+        most_bytes: usize,
+    ) -> Result<(Turn<'_>, Answer<'_>), Fault> {
+        let calls = params.len() as u64;
+        let job = JOB.try_with(Arc::clone).ok();
+        let is_backfill = job.as_ref().is_some_and(|job| job.is_backfill);
+        let turn = self.pace.turn(Load { calls, units_each: units_of(method), is_backfill }).await;
+        job.inspect(|job| _ = job.calls.fetch_add(calls, Relaxed));
+        self.remote.vitals.called(method, calls);
+
+        let first_id = self.next_id.fetch_add(calls, Relaxed);
+        let call = |(params, id)| {
+            format!(r#"{{"jsonrpc":"2.0","id":{id},"method":{},"params":{params}}}"#, json!(method))
         };
-        let _slot = self.slots.acquire().await;
-        let turn = self.pace.turn(params.len() as u32).await;
-        if let Some((socket, limit)) = &self.socket {
-            let began_at = Instant::now();
-            let body = tokio::time::timeout(*limit, socket.ask(request.to_string(), first_id)).await;
-            self.remote.vitals.asked(began_at.elapsed());
-            let Ok(body) = body else {
-                socket.hang_up().await;
-                return Err(self.fault(Kind::TimedOut, &format!("did not answer in {limit:?}")));
-            };
-            let body = body.map_err(|cause| self.fault(Kind::Broken, &cause))?;
-            if body.len() > most_bytes {
-                return Err(self.fault(Kind::TooManyResults, &Trouble::TooLarge(most_bytes).to_string()));
-            }
-            self.pace.answered();
-            return Ok(Answer { first_id, turn, status: 200, retry_after: None, body });
+        let request = Vec::from_iter(params.iter().zip(first_id..).map(call)).join(",");
+        let request = if calls > 1 { format!("[{request}]") } else { request };
+        let answer =
+            Answer { remote: &self.remote, first_id, status: 200, retry_after: None, body: Vec::new() };
+        if let Some(socket) = &self.socket {
+            let body = self.over_socket(socket, request, first_id..first_id + calls, most_bytes).await?;
+            return Ok((turn, Answer { body, ..answer }));
         }
         let request = self
             .remote
             .request(Method::POST, "", None)
             .header("content-type", "application/json")
-            .body(request.to_string());
-        let answer = self.remote.fetch(request, most_bytes).await.map_err(|trouble| {
+            .body(request);
+        let http = self.remote.fetch(request, most_bytes).await.map_err(|trouble| {
             let kind = match trouble {
                 Trouble::TooLarge(_) => Kind::TooManyResults,
                 _ if trouble.is_slow_answer() => Kind::TimedOut,
@@ -186,107 +279,96 @@ impl Client {
             };
             self.fault(kind, &trouble.to_string())
         })?;
-        self.pace.answered();
-        Ok(Answer {
-            first_id,
+        Ok((
             turn,
-            status: answer.status.as_u16(),
-            retry_after: answer.retry_after,
-            body: answer.body,
-        })
+            Answer { status: http.status.as_u16(), retry_after: http.retry_after, body: http.body, ..answer },
+        ))
     }
 
-    /// The result in the answer to a single call.
-    pub fn result<'a, T: Deserialize<'a>>(&self, answer: &'a Answer) -> Outcome<T> {
-        self.unwrap(answer, self.parse(answer)?, answer.first_id)
-    }
-
-    /// What became of each of the `calls` calls that `answer` is to, in the order asked. A batch that is refused for
-    /// its size lowers the limit on batches.
-    pub fn outcomes<'a, T: Deserialize<'a>>(
+    async fn over_socket(
         &self,
-        answer: &'a Answer,
-        calls: usize,
-    ) -> Result<Vec<Outcome<T>>, Fault> {
-        if calls == 1 {
-            return Ok(vec![self.result(answer)]);
-        }
-        self.batch_outcomes(answer, calls).inspect_err(|fault| {
-            if fault.kind == Kind::BatchTooLarge {
-                self.batch_calls.fetch_min(calls / 2, Relaxed);
-            }
-        })
-    }
-
-    fn batch_outcomes<'a, T: Deserialize<'a>>(
-        &self,
-        answer: &'a Answer,
-        calls: usize,
-    ) -> Result<Vec<Outcome<T>>, Fault> {
-        let as_batch_fault = |fault: Fault| match fault.may_be_size() {
-            true => Fault { kind: Kind::BatchTooLarge, ..fault },
-            false => fault,
+        socket: &Socket,
+        request: String,
+        ids: std::ops::Range<u64>,
+        most_bytes: usize,
+    ) -> Result<Vec<u8>, Fault> {
+        let began_at = Instant::now();
+        let body = tokio::time::timeout(self.timeout, socket.ask(request, ids)).await;
+        self.remote.vitals.asked(began_at.elapsed());
+        let Ok(body) = body else {
+            socket.hang_up().await;
+            return Err(self.fault(Kind::TimedOut, &format!("did not answer in {:?}", self.timeout)));
         };
-        if !answer.body.trim_ascii_start().starts_with(b"[") {
-            let reply: Reply<&RawValue> = self.parse(answer).map_err(as_batch_fault)?;
-            return Err(as_batch_fault(self.refusal(answer, &reply.error.unwrap_or_default())));
+        let body = body.map_err(|cause| self.fault(Kind::Broken, &cause))?;
+        if body.len() > most_bytes {
+            return Err(self.fault(Kind::TooManyResults, &Trouble::TooLarge(most_bytes).to_string()));
         }
-        let mut replies: Vec<Reply<T>> = self.parse(answer)?;
-        if replies.len() != calls {
-            let error =
-                replies.into_iter().find_map(|reply| reply.error).unwrap_or("the batch was cut short".into());
-            return Err(as_batch_fault(self.refusal(answer, &error)));
-        }
-        replies.sort_by_key(|reply| reply.id.as_ref().and_then(Value::as_u64));
-        let outcome = |(reply, id)| match self.unwrap(answer, reply, id) {
-            Err(fault) if fault.kind == Kind::BatchTooLarge => Err(fault),
-            outcome => Ok(outcome),
-        };
-        replies.into_iter().zip(answer.first_id..).map(outcome).collect()
+        Ok(body)
     }
 
-    fn parse<'a, T: Deserialize<'a>>(&self, answer: &'a Answer) -> Result<T, Fault> {
-        serde_json::from_slice(&answer.body).map_err(|error| match answer.status {
-            200 => self.fault(Kind::Broken, &format!("sent an answer that makes no sense: {error}")),
-            _ => self.refusal(answer, &String::from_utf8_lossy(&answer.body).into()),
-        })
+    /// Tells the pace what became of each call of a request.
+    fn settle(&self, turn: &Turn<'_>, faults: &[Option<&Fault>]) {
+        let is_slow_down =
+            |fault: &&Option<&Fault>| fault.is_some_and(|fault| matches!(fault.kind, Kind::SlowDown(_)));
+        let accepted = faults.len() - faults.iter().filter(is_slow_down).count();
+        turn.accepted(accepted as u64);
+        let mut throttled = self.throttled.lock();
+        throttled.take_if(|_| accepted > 0);
+        // A meter that has run out refuses the rest of a batch. A refusal before a success was mere chance.
+        let refused_last = faults.iter().rev().take_while(is_slow_down).count();
+        if let Some(Some(fault)) = faults.last().filter(|_| refused_last > 0) {
+            turn.refused(refused_last as u64, Some(fault.wait()).filter(|wait| !wait.is_zero()));
+            let since = throttled.take().map_or_else(Instant::now, |(since, _)| since);
+            *throttled = Some((since, (*fault).clone()));
+        }
+    }
+}
+
+/// The tries of one call.
+pub(super) struct Retries<'a> {
+    client: &'a Client,
+    began_at: Instant,
+    faults: usize,
+    pub slow_downs: u32,
+}
+
+impl<'a> Retries<'a> {
+    pub fn new(client: &'a Client) -> Self {
+        Self { client, began_at: Instant::now(), faults: 0, slow_downs: 0 }
     }
 
-    fn unwrap<T>(&self, answer: &Answer, reply: Reply<T>, id: u64) -> Outcome<T> {
-        match reply.error {
-            // Filecoin says this of a height with no block.
-            Some(error)
-                if error["message"].as_str().is_some_and(|message| message.contains("null round")) =>
-            {
-                Ok(None)
+    pub fn is_first(&self) -> bool {
+        self.faults == 0
+    }
+
+    /// The same as [`wait`](Self::wait), before a smaller question, which is always worth a try.
+    pub async fn wait_for_smaller(&mut self, fault: Fault) -> Result<(), Fault> {
+        match fault.kind {
+            Kind::TimedOut if self.began_at.elapsed() < self.client.timeout => Ok(()),
+            _ => self.wait(fault).await,
+        }
+    }
+
+    /// Waits until it is time for another try, or gives `fault` back if there is to be none.
+    pub async fn wait(&mut self, fault: Fault) -> Result<(), Fault> {
+        match fault.kind {
+            // The pace does the waiting.
+            Kind::SlowDown(_) => {
+                self.slow_downs += 1;
+                let is_patient = JOB.try_with(|job| job.is_patient) == Ok(true)
+                    && self.began_at.elapsed() < LONGEST_PATIENT_WAIT;
+                let is_stuck = !is_patient && self.client.rate_limit().is_some();
+                if is_stuck || self.slow_downs > MOST_SLOW_DOWNS { Err(fault) } else { Ok(()) }
             }
-            Some(error) => Err(self.refusal(answer, &error)),
-            None if answer.status != 200 => {
-                Err(self.refusal(answer, &String::from_utf8_lossy(&answer.body).into()))
+            Kind::Forked | Kind::Caught | Kind::Fatal => Err(fault),
+            // It has taken long enough that health should hear of it.
+            Kind::TimedOut if self.began_at.elapsed() >= self.client.timeout => Err(fault),
+            _ => {
+                let Some(wait_ms) = WAITS_MS.get(self.faults) else { return Err(fault) };
+                self.faults += 1;
+                tokio::time::sleep(Duration::from_millis(*wait_ms)).await;
+                Ok(())
             }
-            None if reply.id != Some(id.into()) => Err(self.fault(Kind::Broken, "answered with a wrong id")),
-            None => Ok(reply.result),
         }
-    }
-
-    fn refusal(&self, answer: &Answer, error: &Value) -> Fault {
-        let mut message = error["message"].as_str().or(error.as_str()).unwrap_or("no reason").to_owned();
-        if let Some(detail) = error["data"].as_str() {
-            message = format!("{message} {detail}");
-        }
-        let backoff = error["data"]["rate"]["backoff_seconds"]
-            .as_f64()
-            .and_then(|s| Duration::try_from_secs_f64(s).ok());
-        let kind = Kind::of(answer.status, error["code"].as_i64(), &message, answer.retry_after.or(backoff));
-        if let Kind::SlowDown(wait) = kind {
-            self.pace.refused(answer.turn, wait);
-        }
-        let status = if answer.status == 200 { String::new() } else { format!("(HTTP {}) ", answer.status) };
-        self.fault(kind, &format!("{status}said: {message}"))
-    }
-
-    pub fn fault(&self, kind: Kind, what: &str) -> Fault {
-        let is_failure = matches!(kind, Kind::Broken | Kind::TimedOut | Kind::Denied | Kind::SlowDown(_));
-        Fault { kind, text: if is_failure { self.remote.blame(what) } else { self.remote.describe(what) } }
     }
 }

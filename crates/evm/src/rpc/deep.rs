@@ -1,22 +1,21 @@
 //! Logs that prove themselves: each header against its hash, and its receipts against its receipts root.
 
 use super::{
-    client::SINGLE_BLOCK_ANSWER_BYTES,
-    fault::Kind,
-    fetch::{Fetched, Fetcher},
-    node::{View, hex},
+    failover::{Asked, Endpoints},
+    fault::{Fault, Kind},
+    node::{Node, hex},
 };
-use crate::Log;
+use crate::{Log, LogFilter};
 use alloy_primitives::{Address, B256, Bloom, Bytes, U64, U256, keccak256};
 use alloy_rlp::Encodable;
 use counterfoil_core::{
-    BlockHash, Error, Result,
+    BlockHash, Page, Query, Reader, Result, Span, Standing, async_trait,
     records::{Header, Records},
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::ops::Range;
+use std::sync::Arc;
 
 const BLOCKS_PER_PAGE: u64 = 32;
 const BLOCKS_IN_FLIGHT: usize = 8;
@@ -172,43 +171,79 @@ pub fn prove(header: &Value, receipts: &Value) -> Result<Records, Unproven> {
     Ok(records)
 }
 
-impl Fetcher {
-    /// A page of the first of `heights`, each block proven and the parent of the next.
-    pub async fn proven(&self, heights: Range<u64>, view: View) -> Result<Fetched> {
-        let blocks =
-            Vec::from_iter(heights.take(BLOCKS_PER_PAGE as usize).map(|height| self.proven_block(height)));
-        let blocks: Vec<_> = stream::iter(blocks).buffered(BLOCKS_IN_FLIGHT).try_collect().await?;
-        self.linked_page(blocks.iter().flat_map(Records::blocks), view)
-    }
+/// Pages whose blocks are each proven, and the parent of the next.
+pub(super) struct DeepReader {
+    pub endpoints: Arc<Endpoints>,
+    pub filter: LogFilter,
+    pub span: Span,
+}
 
-    async fn proven_block(&self, height: u64) -> Result<Records> {
-        let client = &self.node.client;
-        let missing =
-            || client.fault(Kind::UnknownBlock, &format!("has no block {height}, or not its receipts"));
-        let header: Value =
-            client.call("eth_getBlockByNumber", json!([hex(height), false])).await?.ok_or_else(missing)?;
-        let answer = client
-            .send("eth_getBlockReceipts", &[json!([header["hash"]])], SINGLE_BLOCK_ANSWER_BYTES)
-            .await?;
-        let receipts = match client.result::<Value>(&answer) {
-            Err(fault) if fault.may_be_size() => {
-                return Err(Error::Refused(format!(
-                    "a deep check needs eth_getBlockReceipts, but {}",
-                    fault.text
-                )));
-            }
-            receipts => receipts?.ok_or_else(missing)?,
-        };
-        let what = match prove(&header, &receipts) {
-            Ok(records) if records.last_height() == Some(height) => return Ok(records),
-            Ok(_) => return Err(missing().into()),
-            Err(Unproven::WrongReceipts) => {
-                format!("sent receipts of block {height} that do not match its receipts root")
-            }
-            Err(Unproven::CannotJudge(why)) => {
-                format!("has a block {height} that a deep check cannot judge: {why}")
-            }
-        };
-        Err(Error::Refused(client.describe(&what)))
+#[async_trait]
+impl Reader for DeepReader {
+    type Batch = Records;
+
+    async fn next(&mut self) -> Result<Page<Records>> {
+        let place = self.endpoints.checked().await?;
+        let page = self.next_page(&self.endpoints.nodes[place]).await;
+        let page = self.endpoints.judge(place, Asked::Blocks(self.span.after.next_height), page)?;
+        self.span.pass(&page);
+        Ok(page)
     }
+}
+
+impl DeepReader {
+    async fn next_page(&self, node: &Arc<Node>) -> Result<Page<Records>, Fault> {
+        let mut news = node.tip.news();
+        let view = node.view().await?;
+        let heights = self.span.after.next_height..self.span.limit_exclusive(&view.head());
+        if heights.is_empty() {
+            if let Some(anchor) = self.span.after.anchor()
+                && node.standing(&view, anchor).await? != Standing::Canonical
+            {
+                return Err(Fault::forked());
+            }
+            node.tip.wait(&mut news).await;
+        }
+        let proving =
+            Vec::from_iter(heights.take(BLOCKS_PER_PAGE as usize).map(|height| proven_block(node, height)));
+        let proven: Vec<_> = stream::iter(proving).buffered(BLOCKS_IN_FLIGHT).try_collect().await?;
+        let mut cursor = self.span.after;
+        let mut records = Records::default();
+        for block in proven.iter().flat_map(Records::blocks) {
+            if !cursor.admits(block.header.parent_hash.unwrap_or_default()) {
+                return Err(Fault::forked());
+            }
+            cursor = counterfoil_core::Cursor::after(block.header.id());
+            records.copy_block(&block, |record| Query::matches(&self.filter, record));
+        }
+        let blocks = records.blocks().map(|block| block.header.id()).collect();
+        Ok(Page::new(records, blocks, view.head()))
+    }
+}
+
+async fn proven_block(node: &Node, height: u64) -> Result<Records, Fault> {
+    let missing = || node.fault(Kind::UnknownBlock, &format!("has no block {height}, or not its receipts"));
+    let call =
+        async |method, params| node.client.call(method, &params, |result| node.read_value(result)).await;
+    let header = call("eth_getBlockByNumber", json!([hex(height), false])).await?.ok_or_else(missing)?;
+    let receipts = match call("eth_getBlockReceipts", json!([header["hash"]])).await {
+        Err(fault) if fault.may_be_size() => {
+            return Err(Fault::new(
+                Kind::Fatal,
+                format!("a deep check needs eth_getBlockReceipts, but {}", fault.text),
+            ));
+        }
+        receipts => receipts?.ok_or_else(missing)?,
+    };
+    let what = match prove(&header, &receipts) {
+        Ok(records) if records.last_height() == Some(height) => return Ok(records),
+        Ok(_) => return Err(missing()),
+        Err(Unproven::WrongReceipts) => {
+            format!("sent receipts of block {height} that do not match its receipts root")
+        }
+        Err(Unproven::CannotJudge(why)) => {
+            format!("has a block {height} that a deep check cannot judge: {why}")
+        }
+    };
+    Err(node.fault(Kind::Fatal, &what))
 }

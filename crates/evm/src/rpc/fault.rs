@@ -1,6 +1,7 @@
 //! What a provider's refusal means.
 //!
-//! No code or status decides alone: -32005 is both "slow down" and "ask for less".
+//! No code or status decides alone: -32005 is both "slow down" and "ask for less". Nor is a wording more than a hint
+//! at what to try first: whatever a refusal says, the call is tried again, and smaller if it can be.
 
 use counterfoil_core::Error;
 use std::time::Duration;
@@ -10,11 +11,15 @@ use std::time::Duration;
 pub(super) struct Fault {
     pub kind: Kind,
     pub text: String,
+    /// The numbers in the provider's words, one of which may be its limit.
+    pub numbers: Vec<u64>,
+    /// Whether its code is JSON-RPC's for an internal error, which says nothing of the question.
+    pub is_internal: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
-    /// Ask for fewer blocks, from now on.
+    /// Ask for fewer blocks.
     SpanTooWide,
     /// Ask for less: these blocks hold too much.
     TooManyResults,
@@ -36,6 +41,14 @@ pub(super) enum Kind {
     Broken,
     /// The node refused, in words that we do not know.
     Refused,
+    /// The node's answer cannot be read, or cannot be known to be whole.
+    Unproven,
+    /// The answers were of different branches, or not of the one that was read before.
+    Forked,
+    /// The node has just been caught leaving out logs, so the read must be done again, more strictly.
+    Caught,
+    /// No endpoint and no wait can help.
+    Fatal,
 }
 
 const SLOW_DOWN: &[&str] = &[
@@ -57,7 +70,7 @@ const SLOW_DOWN: &[&str] = &[
 const TOO_MANY_RESULTS: &[&str] =
     &["results", "many logs", "logs matched", "response size", "response too large", "response is too big"];
 const SPAN_TOO_WIDE: &[&str] = &["range", "blocks distance", "many blocks", "at most", "requested blocks"];
-const PRUNED: &[&str] = &["pruned", "history unavailable", "earliest available"];
+const PRUNED: &[&str] = &["pruned", "history unavailable", "earliest available", "archive"];
 const UNKNOWN_BLOCK: &[&str] =
     &["beyond current head", "header not found", "unknown block", "block not found"];
 const BROKEN: &[&str] = &["no nodes available", "no backend is"];
@@ -68,6 +81,8 @@ impl Kind {
         let message = message.to_lowercase();
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
         match (status, code) {
+            // A proxy's page may hold any word at all.
+            (500..=503 | 505..=523 | 525.., None) if retry_after.is_none() => Self::Broken,
             _ if says(PRUNED) || code == Some(4444) => Self::Pruned,
             _ if says(UNKNOWN_BLOCK) => Self::UnknownBlock,
             _ if says(TOO_MANY_RESULTS) => Self::TooManyResults,
@@ -75,12 +90,13 @@ impl Kind {
             _ if says(&["addresses"]) => Self::TooManyAddresses,
             _ if says(&["batch"]) => Self::BatchTooLarge,
             _ if says(SPAN_TOO_WIDE) => Self::SpanTooWide,
-            (402 | 429, _) | (_, Some(429 | 1008 | -32007 | -32009 | -32016 | -32090)) => {
+            (402 | 429, _) | (_, Some(429 | 1008 | -32007 | -32009 | -32090)) => {
                 Self::SlowDown(retry_after.or_else(|| stated_wait(&message)))
             }
             _ if retry_after.is_some() => Self::SlowDown(retry_after),
             (408 | 504 | 524, _) => Self::TimedOut,
-            _ if says(&["timed out", "timeout"]) => Self::TooManyResults,
+            // From a proxy, those words are of its own connection.
+            (200, _) if says(&["timed out", "timeout"]) => Self::TimedOut,
             (401 | 403 | 404, _) => Self::Denied,
             _ if says(BROKEN) || code == Some(-32055) => Self::Broken,
             (400 | 413, _) | (_, Some(_)) => Self::Refused,
@@ -90,6 +106,29 @@ impl Kind {
 }
 
 impl Fault {
+    pub fn new(kind: Kind, text: String) -> Self {
+        Self { kind, text, numbers: Vec::new(), is_internal: false }
+    }
+
+    pub fn forked() -> Self {
+        Self::new(Kind::Forked, Error::Unanchored.to_string())
+    }
+
+    /// The same, with what the user can do about it.
+    pub fn advising(self, cure: &str) -> Self {
+        Self { text: format!("{}. {cure}", self.text.trim_end_matches('.')), ..self }
+    }
+
+    /// The same, for a call that any working node answers, so that no denial of it is for good.
+    pub fn into_outage(self) -> Self {
+        if self.is_denial() { Self { kind: Kind::Broken, ..self } } else { self }
+    }
+
+    /// Whether the node answered, and said that it lacks or withholds what was asked for.
+    pub fn is_denial(&self) -> bool {
+        self.may_be_size() || matches!(self.kind, Kind::Pruned | Kind::UnknownBlock | Kind::Denied)
+    }
+
     /// Whether a smaller question might be answered at once.
     pub fn may_be_size(&self) -> bool {
         matches!(
@@ -102,21 +141,29 @@ impl Fault {
         )
     }
 
+    /// The limit on blocks that it states, if it refuses those from `first` to `last` for their number.
+    pub fn stated_span(&self, first: u64, last: u64) -> Option<u64> {
+        let blocks = last - first + 1;
+        let may_be_limit = |number: &&u64| ![first, last].contains(number) && (1..=blocks).contains(*number);
+        let stated = self.numbers.iter().rfind(may_be_limit).filter(|_| self.kind == Kind::SpanTooWide)?;
+        // A limit equal to what was refused counts one end of the range less than we do.
+        Some(*stated.min(&(blocks - 1)))
+    }
+
     /// How long the provider asks us to wait.
     pub fn wait(&self) -> Duration {
         if let Kind::SlowDown(Some(wait)) = self.kind { wait } else { Duration::ZERO }
     }
+}
 
-    /// The decimal numbers in the provider's words, reading `10,000` and `10k` as people do.
-    pub fn numbers(&self) -> Vec<u64> {
-        let said = self.text.split_once(" said: ").map_or("", |(_, said)| said).to_lowercase();
-        let number = |word: &str| {
-            let word = word.replace(',', "");
-            let (digits, scale) = word.strip_suffix('k').map_or((word.as_str(), 1), |digits| (digits, 1000));
-            digits.parse::<u64>().ok()?.checked_mul(scale)
-        };
-        said.split(|c: char| !c.is_ascii_alphanumeric() && c != ',').filter_map(number).collect()
-    }
+/// The decimal numbers in a provider's words, reading `10,000` and `10k` as people do.
+pub(super) fn numbers_in(message: &str) -> Vec<u64> {
+    let number = |word: &str| {
+        let word = word.replace(',', "").to_lowercase();
+        let (digits, scale) = word.strip_suffix('k').map_or((word.as_str(), 1), |digits| (digits, 1000));
+        digits.parse::<u64>().ok()?.checked_mul(scale)
+    };
+    message.split(|c: char| !c.is_ascii_alphanumeric() && c != ',').filter_map(number).take(16).collect()
 }
 
 /// The wait in "retry in 10s", "retry in 10m0s" or "try again in 4ms".
@@ -126,19 +173,6 @@ fn stated_wait(message: &str) -> Option<Duration> {
     let unit_ms = [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000)];
     let (_, unit_ms) = unit_ms.iter().find(|(name, _)| unit.trim_start().starts_with(name))?;
     Some(Duration::from_millis(digits.parse::<u64>().ok()?.checked_mul(*unit_ms)?))
-}
-
-impl From<Fault> for Error {
-    fn from(Fault { kind, text }: Fault) -> Self {
-        match kind {
-            Kind::SlowDown(retry_after) => Self::RateLimited { reason: text, retry_after },
-            Kind::Pruned => Self::Refused(format!(
-                "the node no longer holds the history that is needed ({text}). Use an archive node, or a later \
-                 start_height"
-            )),
-            _ => Self::Unavailable(text),
-        }
-    }
 }
 
 #[cfg(test)]
@@ -154,13 +188,13 @@ mod tests {
             };
             let fault = Fault {
                 kind: Kind::of(status.parse().unwrap(), code.parse().ok(), message, None),
-                text: format!("it said: {message}"),
+                text: String::new(),
+                numbers: super::numbers_in(message),
+                is_internal: false,
             };
             assert!(is_right(fault.kind), "{line}: {:?}", fault.kind);
             if let Ok(limit) = limit.parse::<u64>() {
-                let mut limits = crate::rpc::limits::Limits::default();
-                limits.refused(7_000_000, 7_999_999, &fault);
-                assert_eq!(limits.span_blocks, limit, "{line}");
+                assert_eq!(fault.stated_span(7_000_000, 7_999_999), Some(limit), "{line}");
             }
         }
     }
@@ -207,7 +241,6 @@ mod tests {
             200 - - backend response too large
             200 - - logs matched by query exceeds limit of 10000
             200 -32003 - response too large
-            200 -32002 - request timed out
             200 -32602 - query exceeds max results 20000, retry with the range 5-9
             200 -32008 - Response is too big
             200 -32602 - query returns too many logs, narrow your filter: 20000
@@ -252,6 +285,14 @@ mod tests {
             "200 -32602 - block range extends beyond current head block\n200 -32000 - header not found",
             |kind| kind == UnknownBlock,
         );
-        expect("200 4444 - pruned history unavailable", |kind| kind == Pruned);
+        let table = "
+            200 4444 - pruned history unavailable
+            403 -32002 - Archive, Debug and Trace requests are not available on your current plan.";
+        expect(table, |kind| kind == Pruned);
+        let table = "
+            200 -32002 - request timed out
+            200 -32016 - eth_getLogs request was canceled due to enabled timeout.";
+        expect(table, |kind| kind == TimedOut);
+        expect("522 - - <title>Connection timed out</title> in range 5", |kind| kind == Broken);
     }
 }

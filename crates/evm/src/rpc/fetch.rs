@@ -1,339 +1,371 @@
-//! One page of logs, all from one branch.
+//! One page of logs, all from one branch: by ranges, or at the tip, block by block.
 
 use super::{
-    client::{DIVISIBLE_ANSWER_BYTES, SINGLE_BLOCK_ANSWER_BYTES},
+    ask::Asker,
+    cadence::Beat,
+    check::{Found, PAGE_BYTES, calls_per_page},
+    credit::Strictness,
     fault::{Fault, Kind},
-    limits::Window,
-    node::{Node, View, hex, is_null_round},
-    query::{BloomTest, LogQuery},
-    receipts::Answered,
-    wire::{Unusable, WireLog, to_records},
+    head::View,
+    limits::Refusal,
+    logs::Logs,
+    node::Node,
+    page::Fetched,
+    provisional::{Basis, Unconfirmed},
+    query::{Grouping, Hint, LogQuery},
+    selection::{Habits, Selection},
+    wire::BlockHeader,
 };
-use crate::{LogFilter, Selector};
-use counterfoil_core::{
-    Batch, BlockHash, Error, Page, Query, Result,
-    records::{Block, Header, Records},
-};
-use parking_lot::Mutex;
-use serde_json::{Value, json};
+use futures::future::try_join_all;
 use std::{
-    collections::BTreeSet,
-    ops::RangeInclusive,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
+use tokio::time::Instant;
 
-/// A page ends early once its records reach this size.
-const PAGE_BYTES: usize = 4 << 20;
-/// A page takes at most this many calls at the endpoint's widest span. Its two headers are then a small
-/// part of its cost, even where that span is ten blocks.
-const CALLS_PER_PAGE: u64 = 16;
-const MOST_LINKED_BLOCKS_PER_PAGE: usize = 64;
-/// Pipelines this near the tip share their calls.
-pub(super) const MOST_SHARED_BLOCKS: u64 = 16;
+/// Up to this many new blocks are each asked for by hash. More cost less as a range.
+const MOST_BLOCKS_BY_HASH: u64 = 4;
+/// Unfinalized blocks this near the tip are all kept, with or without logs, so that a fork of any is found exactly.
+const KEPT_BLOCKS: u64 = 256;
+/// Where blocks take calls of their own, a page has about this many, or under a meter, this many seconds' worth.
+const HEADERS_PER_PAGE: (f64, f64) = (1000.0, 4.0);
+/// After the first few, one page in this many has a sample of its silence audited.
+const PAGES_PER_SAMPLE: u64 = 8;
 
-/// A page, and the hash that the block before it must have.
-pub(super) struct Fetched {
-    pub parent_hash: BlockHash,
-    pub page: Page<Records>,
-    /// The window that suits the blocks after it.
-    pub window: Window,
-}
-
-/// The blocks of one call of `eth_getLogs`: as it names them, and their heights.
-type Scope = (Value, RangeInclusive<u64>);
-
+/// One read of some blocks for one selection.
 pub(super) struct Fetcher {
     pub node: Arc<Node>,
-    pub filter: LogFilter,
-    /// One for each selector.
-    pub bloom_tests: Vec<BloomTest>,
-    /// How many contracts it names.
-    pub addresses: usize,
-    /// The queries that cover `filter`, with the limit on addresses that they were made for.
-    pub queries: Mutex<(usize, Vec<Arc<LogQuery>>)>,
-    /// Whether every block is to be proven.
-    pub is_deep: bool,
-    /// Where the last reader left off, so that the next need not learn it again.
-    pub window: Mutex<Window>,
+    pub selection: Arc<Selection>,
+    pub view: View,
+    pub strictness: Strictness,
+    /// Whether it may deliver blocks that have been asked about once, to be confirmed later.
+    pub may_be_provisional: bool,
+}
+
+/// How many blocks the next page of `selection` should cover.
+pub(super) fn page_blocks(node: &Node, selection: &Selection) -> u64 {
+    let habits = *selection.habits.lock();
+    let span_blocks = node.client.limits.lock().span_blocks.believed();
+    // A call's margins are not its own blocks.
+    let own_blocks = |blocks: u64| {
+        if blocks >= 32 || (habits.window.is_dense && blocks >= 5) { blocks - 2 } else { blocks }
+    };
+    let calls = if habits.window.blocks < 16 { calls_per_page(node) } else { 1 };
+    let by_size = own_blocks(habits.window.blocks) * if habits.is_heavy { 1 } else { calls };
+    let blocks = by_size.min(own_blocks(span_blocks) * calls_per_page(node));
+    let by_receipts = (node.strictness() == Strictness::Receipts).then(|| headers_per_page(node) / 8);
+    [Some(blocks), habits.most_page_blocks, by_receipts].into_iter().flatten().min().unwrap_or(blocks).max(1)
+}
+
+fn headers_per_page(node: &Node) -> u64 {
+    (node.client.pace.calls_per_s(1.0) * HEADERS_PER_PAGE.1).clamp(16.0, HEADERS_PER_PAGE.0) as u64
 }
 
 impl Fetcher {
-    pub fn new(node: Arc<Node>, filter: LogFilter) -> Self {
-        Self {
-            node,
-            bloom_tests: filter.0.iter().map(BloomTest::new).collect(),
-            addresses: filter
-                .0
-                .iter()
-                .flat_map(|selector| &selector.addresses)
-                .collect::<BTreeSet<_>>()
-                .len(),
-            filter,
-            queries: Mutex::default(),
-            is_deep: false,
-            window: Mutex::default(),
-        }
-    }
-
-    /// How many calls it takes to read `blocks` blocks, going by the endpoint's limits alone.
-    pub fn least_calls(&self, blocks: u64) -> u64 {
-        let limits = self.node.limits.lock();
-        blocks
-            .div_ceil(limits.span_blocks)
-            .saturating_mul(self.addresses.div_ceil(limits.addresses).max(1) as u64)
-    }
-
-    /// Made afresh only when the endpoint's limit on addresses has changed.
-    fn queries(&self) -> Vec<Arc<LogQuery>> {
-        let addresses_per_call = self.node.limits.lock().addresses;
-        let mut kept = self.queries.lock();
-        if kept.0 != addresses_per_call {
-            *kept = (addresses_per_call, LogQuery::covering(&self.filter, addresses_per_call));
-        }
-        kept.1.clone()
-    }
-
-    /// How many blocks the next page of history should cover.
-    pub fn page_blocks(&self) -> u64 {
-        self.window.lock().blocks.min(self.node.limits.lock().span_blocks * CALLS_PER_PAGE)
-    }
-
-    /// A page from `first` towards `last`, asked for by range. It may end early.
-    pub async fn range(&self, first: u64, last: u64, view: View) -> Result<Fetched> {
+    /// A page from `first` towards `last`. It may end early.
+    pub async fn fetch(mut self, first: u64, last: u64) -> Result<Fetched, Fault> {
         // A copy, because what a dense stretch teaches does not hold for the ranges beside it.
-        let mut window = *self.window.lock();
-        // If the last block is the same before and after, no fork came between the calls.
-        let unfinalized = view.head().finalized_height() < Some(last);
-        let before = if unfinalized { self.node.headers_in(&view, &[last]).await?.pop() } else { None };
-        // Final headers cannot change, so they need not wait for the logs.
-        let ends = if unfinalized { Vec::new() } else { Vec::from_iter(BTreeSet::from([first, last])) };
-        let ((mut records, end), early) = tokio::try_join!(
-            self.logs_towards(first, last, view, &mut window),
-            self.node.headers_in(&view, &ends)
-        )?;
-        self.node
-            .held_from
-            .fetch_min(records.blocks().next().map_or(u64::MAX, |block| block.header.height), Relaxed);
-        self.expect_history(first, end, &view).await?;
-        let untimed =
-            records.blocks().filter(|block| block.header.timestamp == 0).map(|block| block.header.height);
-        let heights: BTreeSet<_> =
-            untimed.chain([first, end]).chain(before.map(|header| header.height)).collect();
-        let late = Vec::from_iter(heights.into_iter().filter(|height| !ends.contains(height)));
-        let mut headers = [early, self.node.headers_in(&view, &late).await?].concat();
-        headers.sort_by_key(|header| header.height);
-        if before.is_some_and(|before| headers.last() != Some(&before)) {
-            return Err(Error::Unanchored);
+        let mut habits = *self.selection.habits.lock();
+        let is_live = self.may_be_provisional && first >= self.view.first_live_height;
+        self.may_be_provisional &= self.strictness == Strictness::Usual;
+        if !self.view.links && !is_live {
+            self.view.links = self.node.can_afford_links();
         }
-        for header in headers.iter().filter(|header| header.height <= end) {
-            match records.replace_header(header) {
-                Some(from_logs) if from_logs.hash != header.hash => return Err(Error::Unanchored),
-                None if header.height == end => records.push_block(header, &[]),
-                _ => {}
-            }
-        }
-        // An index that keeps the first header too can tell the next block's parent.
-        if records.blocks().next().is_some_and(|block| block.header.height > first) {
-            let later = std::mem::take(&mut records);
-            records.push_block(&headers[0], &[]);
-            records.append(later);
-        }
-        let finalized_height = view.head().finalized_height();
-        let blocks = records.blocks().map(|block| block.header.id());
-        let blocks =
-            blocks.filter(|block| Some(block.height) > finalized_height || block.height == end).collect();
-        let parent_hash = headers[0].parent_hash.unwrap_or_default();
-        Ok(Fetched { parent_hash, page: Page::new(records, blocks, view.head()), window })
-    }
-
-    /// A page's worth of logs from `first` towards `last`, and the height that they reach.
-    async fn logs_towards(
-        &self,
-        first: u64,
-        last: u64,
-        view: View,
-        window: &mut Window,
-    ) -> Result<(Records, u64)> {
-        let (mut records, mut next) = (Records::default(), first);
-        for _ in 0..CALLS_PER_PAGE {
-            let (logs, end) = match self.some_logs(next, last, view, window).await {
-                // What has come is kept. If the fault lasts, the next page meets it.
-                Err(Error::Unavailable(_)) if next > first => break,
-                some => some?,
-            };
-            records.append(logs);
-            next = end + 1;
-            if next > last || records.size_bytes() >= PAGE_BYTES {
-                break;
-            }
-        }
-        Ok((records, next - 1))
-    }
-
-    /// The logs from `first` to some height up to `last`, and that height. Each retry asks for less.
-    async fn some_logs(
-        &self,
-        first: u64,
-        last: u64,
-        view: View,
-        window: &mut Window,
-    ) -> Result<(Records, u64)> {
-        let mut most_blocks = last - first + 1;
-        loop {
-            let blocks = most_blocks.min(window.blocks).min(self.node.limits.lock().span_blocks);
-            let end = first + blocks - 1;
-            let scope = (json!({"fromBlock": hex(first), "toBlock": hex(end)}), first..=end);
-            let fault = match self.logs(&[scope], blocks, window).await {
-                Ok(answered) => {
-                    self.node.limits.lock().answered(blocks);
-                    return self.whole_blocks(answered, first, end, view).await;
-                }
-                Err(fault) => fault,
-            };
-            if self.node.limits.lock().refused_addresses(self.addresses, blocks, &fault) {
-                continue;
-            }
-            if blocks == 1 && fault.may_be_size() {
-                return Ok((
-                    self.receipts_or_fault(&self.node.headers_in(&view, &[first]).await?[0]).await?,
-                    first,
-                ));
-            }
-            if !(fault.may_be_size() || fault.kind == Kind::TimedOut) {
-                return Err(fault.into());
-            }
-            if !self.node.limits.lock().refused(first, end, &fault) {
-                window.refused(blocks);
-            }
-            // A time-out took long enough that health should hear of it.
-            if fault.kind == Kind::TimedOut {
-                *self.window.lock() = *window;
-                return Err(fault.into());
-            }
-            most_blocks = blocks - 1;
-        }
-    }
-
-    /// A page of the wanted logs of `blocks`, which are consecutive, have every log, and must link.
-    pub fn linked_page<'a>(&self, blocks: impl Iterator<Item = Block<'a>>, view: View) -> Result<Fetched> {
-        let (mut records, mut headers) = (Records::default(), Vec::<Header>::new());
-        for block in blocks {
-            if headers.last().is_some_and(|parent| block.header.parent_hash != Some(parent.hash)) {
-                return Err(Error::Unanchored);
-            }
-            headers.push(block.header);
-            records.copy_block(&block, |record| Query::matches(&self.filter, record));
-        }
-        let parent_hash = headers.first().and_then(|first| first.parent_hash).unwrap_or_default();
-        Ok(Fetched {
-            parent_hash,
-            page: Page::new(records, headers.iter().map(Header::id).collect(), view.head()),
-            window: *self.window.lock(),
-        })
-    }
-
-    /// A page of `branch`, from logs that are fetched once for all of a chain's pipelines.
-    pub async fn shared(&self, branch: &[Header], view: View) -> Result<Fetched> {
-        let mut recent = self.node.recent_logs.lock().await;
-        recent.retain(|height, _| height + 2 * MOST_SHARED_BLOCKS > view.tip.height);
-        let is_kept = |logs: &Records, header: &Header| logs.blocks().any(|block| block.header == *header);
-        for header in branch {
-            if !recent.get(&header.height).is_some_and(|logs| is_kept(logs, header)) {
-                let everything = Self::new(self.node.clone(), Selector::default().into());
-                recent.insert(header.height, everything.linked(&[*header], view).await?.page.batch);
-            }
-        }
-        self.linked_page(branch.iter().flat_map(|header| recent[&header.height].blocks()), view)
-    }
-
-    /// A page of the first blocks of `branch`, each asked for by hash, so that no fork can mix in.
-    pub async fn linked(&self, branch: &[Header], view: View) -> Result<Fetched> {
-        let mut window = *self.window.lock();
-        let mut most_blocks = branch.len().min(MOST_LINKED_BLOCKS_PER_PAGE).min(window.blocks as usize);
-        let (headers, logs) = loop {
-            let headers = &branch[..most_blocks.min(self.node.client.batch_calls())];
-            let scopes: Vec<_> = headers
-                .iter()
-                .filter(|header| !is_null_round(header))
-                .map(|header| (json!({"blockHash": header.hash}), header.height..=header.height))
-                .collect();
-            if scopes.is_empty() {
-                break (headers, Records::default());
-            }
-            match self.logs(&scopes, headers.len() as u64, &mut window).await {
-                Ok(answered) => break (headers, self.mend(answered, headers).await?),
-                Err(fault)
-                    if self.node.limits.lock().refused_addresses(
-                        self.addresses,
-                        headers.len() as u64,
-                        &fault,
-                    ) => {}
-                Err(fault) if fault.may_be_size() && headers.len() > 1 => most_blocks = headers.len() / 2,
-                Err(fault) if fault.may_be_size() => {
-                    break (headers, self.receipts_or_fault(&headers[0]).await?);
-                }
-                Err(fault) => return Err(fault.into()),
-            }
-        };
-        let (mut records, mut with_logs) = (Records::default(), logs.blocks().peekable());
-        for header in headers {
-            records.push_block(header, &[]);
-            if let Some(block) = with_logs.next_if(|block| block.header.id() == header.id()) {
-                records.copy_block(&block, |_| true);
-            }
-        }
-        if with_logs.next().is_some() {
-            return Err(self
+        let first = first.max(self.node.headers.first_height.load(Relaxed)).min(last);
+        let fetched = match self.with_addresses_that_fit(first, last, &mut habits).await {
+            Err(fault) if fault.is_denial() && first < self.node.held_from.load(Relaxed) => Err(self
                 .node
-                .client
-                .fault(Kind::Broken, "sent logs of another block than was asked for")
-                .into());
-        }
-        let page = Page::new(records, headers.iter().map(Header::id).collect(), view.head());
-        Ok(Fetched { parent_hash: headers[0].parent_hash.unwrap_or_default(), page, window })
+                .explain_denial(first, &self.view, fault.clone())
+                .await
+                .unwrap_or(Fault { kind: Kind::Caught, ..fault })),
+            fetched => fetched,
+        };
+        let mut kept = self.selection.habits.lock();
+        *kept = Habits {
+            pages_read: kept.pages_read + u64::from(fetched.is_ok()),
+            failed_at: kept.failed_at,
+            ..habits
+        };
+        fetched
     }
 
-    /// The logs of every query in every scope, where the scopes cover `blocks` blocks together.
-    async fn logs(&self, scopes: &[Scope], blocks: u64, window: &mut Window) -> Result<Answered, Fault> {
-        let (client, queries) = (&self.node.client, self.queries());
-        let most_bytes = if blocks == 1 { SINGLE_BLOCK_ANSWER_BYTES } else { DIVISIBLE_ANSWER_BYTES };
-        let (mut answers, mut bytes) = (Vec::new(), 0);
-        for query in &queries {
-            let params = Vec::from_iter(scopes.iter().map(|(scope, _)| query.params(scope)));
-            let answer = client.send("eth_getLogs", &params, most_bytes - bytes).await?;
-            bytes += answer.body.len();
-            answers.push(answer);
+    /// Names fewer addresses in a call after each refusal that nothing else explains.
+    async fn with_addresses_that_fit(
+        &mut self,
+        first: u64,
+        last: u64,
+        habits: &mut Habits,
+    ) -> Result<Fetched, Fault> {
+        let node = self.node.clone();
+        let limits = &node.client.limits;
+        let mut per_call = limits.lock().addresses.allow(self.selection.addresses.max(1) as u64);
+        let mut refusal: Option<Refusal> = None;
+        loop {
+            let grouping =
+                if self.strictness >= Strictness::Plain { Grouping::Plain } else { habits.grouping };
+            let queries = self.selection.queries(per_call as usize, grouping);
+            let size = queries.iter().map(|query| query.selector.addresses.len() as u64).max().unwrap_or(0);
+            let asked_at = Instant::now();
+            let is_new = first >= self.view.first_live_height && last - first < MOST_BLOCKS_BY_HASH;
+            let fetched = if is_new && self.view.links && first >= self.view.first_doubtful_height {
+                self.by_hash(&queries, first, last, habits).await
+            } else {
+                self.by_ranges(&queries, first, last, habits).await
+            };
+            match fetched {
+                Err(fault) if size > 1 && matches!(fault.kind, Kind::TooManyAddresses | Kind::Refused) => {
+                    refusal =
+                        Some(Refusal { size, asked_at: refusal.map_or(asked_at, |first| first.asked_at) });
+                    per_call = limits.lock().addresses.after_refusal(size, None);
+                }
+                // What a quiet fast chain could do without is needed to be sure of a log's branch.
+                Ok(fetched) if !self.view.links && fetched.has_logs() && node.can_afford_links() => {
+                    self.view.links = true
+                }
+                fetched => return fetched.inspect(|_| limits.lock().addresses.answered(size, refusal)),
+            }
         }
+    }
 
-        let (mut logs, mut answered) = (Vec::new(), Answered::default());
-        for (query, answer) in queries.iter().zip(&answers) {
-            for (result, (_, heights)) in
-                client.outcomes::<Vec<WireLog<'_>>>(answer, scopes.len())?.into_iter().zip(scopes)
+    pub fn asker<'a>(&'a self, query: &'a LogQuery, habits: &'a mut Habits) -> Asker<'a> {
+        Asker {
+            node: &self.node,
+            query,
+            view: &self.view,
+            strictness: self.strictness,
+            habits,
+            checks_caps: true,
+            maybe_cut: None,
+        }
+    }
+
+    /// New blocks, each asked for by its hash, so that no fork can mix in.
+    async fn by_hash(
+        &self,
+        queries: &[LogQuery],
+        first: u64,
+        last: u64,
+        habits: &Habits,
+    ) -> Result<Fetched, Fault> {
+        let headers = self.node.headers_in(&self.view, &Vec::from_iter(first..=last)).await?;
+        // Where blocks come steadily, one range now and then confirms them all for less than a second call for each.
+        let is_steady = self.may_be_provisional && self.node.tip.beat() != Beat::Irregular;
+        let heeds_blooms = is_steady && !self.node.credit.lock().has_short_blooms;
+        let read = async |query: &LogQuery, header: &BlockHeader| {
+            let mut habits = *habits;
+            let asker = self.asker(query, &mut habits);
+            let hint = query.hint(header);
+            let mut logs = Logs::default();
+            if hint == Hint::None && heeds_blooms {
+                return Ok((logs, true));
+            }
+            let mut is_provisional = is_steady;
+            match asker.ask_by_hash(header, !is_steady && hint > Hint::None).await? {
+                (Some(block), length) => {
+                    asker.test_bloom(&block, header);
+                    is_provisional |= self.may_be_provisional && self.node.credit.lock().may_be_cut(length);
+                    let block = if is_provisional { block } else { asker.uncut(block, header).await? };
+                    logs.blocks.insert(header.height, block);
+                }
+                (None, _) if hint == Hint::Likely && self.strictness < Strictness::Receipts => {
+                    asker.expect_silence(header).await?
+                }
+                (None, _) => {}
+            }
+            if self.strictness == Strictness::Receipts {
+                asker.audit(&mut logs, &[header], false).await?;
+            }
+            Ok::<_, Fault>((logs, is_provisional))
+        };
+        let reading = headers.values().flat_map(|header| queries.iter().map(|query| read(query, header)));
+        let mut logs = Logs::default();
+        let mut is_provisional = false;
+        for (found, is_unconfirmed) in try_join_all(Vec::from_iter(reading)).await? {
+            logs.merge(found).map_err(|_| Fault::forked())?;
+            is_provisional |= is_unconfirmed;
+        }
+        self.finish(logs, first, last, headers, is_provisional.then_some(Basis::Hash)).await
+    }
+
+    async fn by_ranges(
+        &self,
+        queries: &[LogQuery],
+        first: u64,
+        last: u64,
+        habits: &mut Habits,
+    ) -> Result<Fetched, Fault> {
+        let (node, view) = (&*self.node, &self.view);
+        let is_provisional = !view.links
+            && self.may_be_provisional
+            && first >= view.first_doubtful_height.max(view.first_live_height);
+        // With no links, if the last block is the same before and after, no fork came between the calls.
+        let is_unlinked = !view.is_final(last) && last < view.first_linked_height();
+        let before = if is_unlinked { Some(node.header_in(view, last).await?) } else { None };
+        // Final headers cannot change, so they need not wait for the logs.
+        let early = Vec::from_iter(
+            [first, last, last + 1]
+                .into_iter()
+                .filter(|height| view.is_final(*height) && *height < view.first_linked_height()),
+        );
+        let early = try_join_all(early.iter().map(|height| node.old_header(*height)));
+        let (mut found, _) =
+            tokio::try_join!(self.ask_each(queries, first, last, is_provisional, habits), early)?;
+        let end = self.affordable_end(&found, first, habits);
+        found.iter_mut().for_each(|found| found.logs.retain_heights(&(first..=end)));
+        node.expect_logs_held(first, end, view).await?;
+
+        let is_sampled =
+            !is_provisional && (habits.pages_read < 3 || habits.pages_read.is_multiple_of(PAGES_PER_SAMPLE));
+        let heights = self.heights_to_check(&found, first, end, is_sampled);
+        let headers = node.headers_in(view, &Vec::from_iter(heights)).await?;
+        if let Some(before) = before.filter(|_| !is_provisional)
+            && node.header(last).await?.hash != before.hash
+        {
+            return Err(Fault::forked());
+        }
+        self.expect_next_block(&headers[&end]).await?;
+        let mut logs = Logs::default();
+        for (query, mut found) in queries.iter().zip(found) {
+            let is_orphaned = |block: &counterfoil_core::BlockRef| {
+                headers.get(&block.height).is_some_and(|header| header.hash != block.hash)
+            };
+            if let Some(orphan) = found.witnesses.iter().find(|block| is_orphaned(block)) {
+                node.saw_backend_at(orphan.height);
+                return Err(Fault::forked());
+            }
+            self.asker(query, habits)
+                .audit(&mut found.logs, &Vec::from_iter(headers.values()), is_sampled)
+                .await?;
+            logs.merge(found.logs).map_err(|_| Fault::forked())?;
+        }
+        let fetched_count = logs.count();
+        let fetched = self.finish(logs, first, end, headers, is_provisional.then_some(Basis::Range)).await?;
+        habits.is_heavy = fetched.size_bytes() > PAGE_BYTES / 8;
+        // One contract's rare event beside another's common one would fetch the first's common events too.
+        if fetched_count > 2000 && fetched.count() < fetched_count / 4 {
+            habits.grouping = Grouping::ByTopics;
+        }
+        Ok(fetched)
+    }
+
+    /// Each query's logs. They all reach at least as far as the last one's.
+    async fn ask_each(
+        &self,
+        queries: &[LogQuery],
+        first: u64,
+        mut last: u64,
+        once: bool,
+        habits: &mut Habits,
+    ) -> Result<Vec<Found>, Fault> {
+        let mut all = Vec::<Found>::new();
+        let mut narrowest = None;
+        let window = habits.window;
+        for query in queries {
+            habits.window = window;
+            let mut asker = Asker { checks_caps: !once, ..self.asker(query, habits) };
+            let asking = if once {
+                asker.ask_once(first, last, true, false).await
+            } else {
+                asker.ask_and_check(first, last, true).await
+            };
+            let found = asking?;
+            last = found.end;
+            all.push(found);
+            narrowest = narrowest.into_iter().chain([habits.window]).min_by_key(|window| window.blocks);
+            // Many queries together must fit in a page too.
+            while last > first
+                && all.len() > 1
+                && all.iter().map(|found| found.logs.size_bytes()).sum::<usize>() > 2 * PAGE_BYTES
             {
-                let mut result =
-                    result?.ok_or_else(|| client.fault(Kind::Broken, "sent null for a list of logs"))?;
-                let last = result.iter().filter_map(WireLog::block).max_by_key(|block| block.height);
-                let cut = last.filter(|_| self.node.limits.lock().may_be_cut(result.len()));
-                answered.maybe_cut.extend(cut.map(|block| block.height));
-                answered.last_blocks.extend(last);
-                answered.silences.push((
-                    query.clone(),
-                    last.map_or(*heights.start(), |block| block.height + 1)..=*heights.end(),
-                ));
-                if logs.is_empty() { logs = result } else { logs.append(&mut result) }
+                last = first.midpoint(last);
+                all.iter_mut().for_each(|found| found.logs.retain_heights(&(first..=last)));
+                all.iter_mut().for_each(|found| found.end = last);
+                narrowest.iter_mut().for_each(|window| window.blocks = window.blocks.min(last - first + 1));
             }
         }
-        self.node.limits.lock().answered_addresses(self.addresses);
-        window.answered(blocks, logs.len(), bytes, &self.node.limits.lock());
-        Ok(Answered { logs: self.select(logs)?, ..answered })
+        habits.window = narrowest.unwrap_or(window);
+        Ok(all)
     }
 
-    pub fn select(&self, logs: Vec<WireLog<'_>>) -> Result<Records, Fault> {
-        to_records(logs, &self.filter).map_err(|unusable| match unusable {
-            Unusable::Mixed => self.node.client.fault(Kind::Broken, "sent logs from two branches at once"),
-            Unusable::Malformed(cause) => {
-                self.node.client.fault(Kind::Broken, &format!("sent nonsense: {cause}"))
-            }
-        })
+    /// Where the page ends, so that the blocks which take calls of their own are not too many.
+    fn affordable_end(&self, found: &[Found], first: u64, habits: &mut Habits) -> u64 {
+        let end = found.iter().map(|found| found.end).min().unwrap_or(first);
+        let is_by_transaction = self.node.numbering.lock().is_by_transaction();
+        let blocks = found.iter().flat_map(|found| found.logs.blocks.range(..=end));
+        let costly = blocks
+            .filter(|(_, block)| is_by_transaction || block.block().header.timestamp == 0)
+            .map(|(height, _)| *height);
+        let costly = BTreeSet::from_iter(costly.chain(self.node.state_sync_heights(first..=end)));
+        let most = headers_per_page(&self.node) / if is_by_transaction { 8 } else { 1 };
+        habits.most_page_blocks = ((end - first + 1) * most).checked_div(costly.len() as u64);
+        costly.iter().nth(2 * most as usize).map_or(end, |height| height - 1)
     }
+
+    /// The heights whose headers the page needs, or is checked against.
+    fn heights_to_check(&self, found: &[Found], first: u64, end: u64, is_sampled: bool) -> BTreeSet<u64> {
+        let view = &self.view;
+        let first_linked = view.first_linked_height().max(first);
+        let is_silent = |height: &u64| found.iter().any(|found| !found.logs.blocks.contains_key(height));
+        let is_kept = |height: &u64| !view.is_final(*height) && height + KEPT_BLOCKS > view.tip.height;
+        let mut heights = BTreeSet::from([first, end]);
+        heights.extend((first_linked..=end).filter(|height| is_silent(height) || is_kept(height)));
+        heights.extend(self.node.state_sync_heights(first..=end));
+        if self.strictness == Strictness::Receipts {
+            heights.extend(first..=end);
+        }
+        for found in found {
+            let untimed = found.logs.blocks.iter().filter(|(_, block)| block.block().header.timestamp == 0);
+            heights.extend(untimed.map(|(height, _)| *height));
+            let witnesses = found.witnesses.iter().map(|block| block.height.min(end));
+            let last_block = found.logs.blocks.keys().next_back().copied();
+            let is_in_doubt =
+                |height: &u64| found.was_disputed || *height >= first_linked || !view.is_final(*height);
+            heights.extend(witnesses.chain(last_block).filter(is_in_doubt));
+            heights.extend(middle_of_longest_silence(&found.logs, first, end).filter(|_| is_sampled));
+        }
+        heights
+    }
+
+    /// A final header that nothing else ties to the chain may be that of a backend which is stuck on a lost branch.
+    async fn expect_next_block(&self, end: &BlockHeader) -> Result<(), Fault> {
+        if end.height >= self.view.first_linked_height() || !self.view.is_final(end.height + 1) {
+            return Ok(());
+        }
+        self.node.expect_link(end.id(), &self.node.old_header(end.height + 1).await?).await
+    }
+
+    async fn finish(
+        &self,
+        mut logs: Logs,
+        first: u64,
+        end: u64,
+        headers: BTreeMap<u64, BlockHeader>,
+        basis: Option<Basis>,
+    ) -> Result<Fetched, Fault> {
+        let Self { node, selection, view, .. } = self;
+        let unconfirmed = basis
+            .map(|basis| Unconfirmed::new(selection.clone(), basis, &headers[&first], &headers[&end], &logs));
+        let sprints = node.state_sync_heights(first..=end);
+        let state_syncs = node
+            .state_sync_logs(sprints.iter().filter_map(|height| headers.get(height)), &selection.filter)
+            .await?;
+        logs.merge(state_syncs).map_err(|_| Fault::forked())?;
+        if selection.filter.0.len() > 1 || self.strictness >= Strictness::Plain {
+            let wanted = logs.blocks.iter().filter_map(|(height, block)| {
+                Some((*height, block.select(|log| selection.filter.matches(log))?))
+            });
+            logs = Logs { blocks: wanted.collect() };
+        }
+        node.number(&mut logs, &selection.filter, view).await?;
+        logs.extent().inspect(|(_, newest)| node.tip.saw_log(*newest));
+        let fetched = Fetched::new(logs, first, end, headers, node, view).await?;
+        Ok(Fetched { unconfirmed, ..fetched })
+    }
+}
+
+fn middle_of_longest_silence(logs: &Logs, first: u64, end: u64) -> Option<u64> {
+    let starts = [first].into_iter().chain(logs.blocks.keys().map(|height| height + 1));
+    let ends = logs.blocks.keys().copied().chain([end + 1]);
+    let longest = starts.zip(ends).max_by_key(|(start, end)| end - start)?;
+    (longest.0 < longest.1).then(|| longest.0.midpoint(longest.1 - 1))
 }

@@ -1,122 +1,109 @@
-//! How many blocks to ask for at once: shrink on a refusal, remember, and grow back.
+//! How much to ask for at once. A limit is believed when it repeats, and is probed upwards again later.
 
-use super::fault::{Fault, Kind};
+use tokio::time::Instant;
 
 /// About this much JSON for each call: few calls, and little memory with several in flight.
 const TARGET_ANSWER_BYTES: u64 = 8 << 20;
 const FIRST_WINDOW_BLOCKS: u64 = 100;
 const WIDEST_WINDOW_BLOCKS: u64 = 10_000_000;
-/// A limit that the provider stated is tried again only after this many calls at it.
-const STATED_LIMIT_CALLS: u32 = 4096;
-
-/// No provider cuts answers shorter than this.
-const LEAST_SILENT_CAP_LOGS: usize = 10;
-
 /// geth takes no more than this.
 pub(crate) const ADDRESSES_PER_CALL: usize = 1000;
+const CALLS_PER_BATCH: u64 = 100;
 
-/// What an endpoint allows, as learned from its refusals. Shared by all that use it.
-#[derive(Debug)]
+/// A limit is probed after this many calls at it. Each probe that fails multiplies that by four, up to the second.
+const CALLS_BEFORE_PROBE: (u32, u32) = (4, 512);
+/// A limit on results is forgotten after this many calls.
+const CALLS_UNDER_RESULTS_LIMIT: u32 = 128;
+
+/// What an endpoint allows. Shared by all that use it.
 pub(super) struct Limits {
-    /// The most blocks to ask for in one call.
-    pub span_blocks: u64,
-    /// The most addresses to name in one call.
-    pub addresses: usize,
-    most_addresses_answered: usize,
-    results: u64,
-    longest_answer_logs: usize,
-    widest_answered_blocks: u64,
-    /// How many calls at the full span must succeed before a wider one is tried, and how many have.
-    calls_before_probe: u32,
-    calls_at_span: u32,
-    probing: bool,
+    pub span_blocks: Limit,
+    pub addresses: Limit,
+    pub batch_calls: Limit,
 }
 
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            span_blocks: WIDEST_WINDOW_BLOCKS,
-            addresses: ADDRESSES_PER_CALL,
-            most_addresses_answered: 1,
-            results: u64::MAX,
-            longest_answer_logs: LEAST_SILENT_CAP_LOGS,
-            widest_answered_blocks: 0,
-            calls_before_probe: 4,
-            calls_at_span: 0,
-            probing: false,
+            span_blocks: Limit::new(WIDEST_WINDOW_BLOCKS),
+            addresses: Limit::new(ADDRESSES_PER_CALL as u64),
+            batch_calls: Limit::new(CALLS_PER_BATCH),
         }
     }
 }
 
-impl Limits {
-    pub fn answered_addresses(&mut self, addresses: usize) {
-        self.most_addresses_answered = self.most_addresses_answered.max(addresses.min(self.addresses));
-    }
+/// A size that was refused, where a smaller one was then answered.
+#[derive(Clone, Copy)]
+pub(super) struct Refusal {
+    pub size: u64,
+    /// When the first refused request was sent.
+    pub asked_at: Instant,
+}
 
-    /// Learns from the refusal of `blocks` blocks of `addresses` addresses. Returns whether those were to blame.
-    pub fn refused_addresses(&mut self, addresses: usize, blocks: u64, fault: &Fault) -> bool {
-        let named = addresses.min(self.addresses);
-        // With no span left to blame, any wording at all may mean the addresses.
-        let is_blamed = named > self.most_addresses_answered
-            && (fault.kind == Kind::TooManyAddresses || (fault.kind == Kind::Refused && blocks == 1));
-        if is_blamed {
-            *self = Self {
-                addresses: named / 2,
-                longest_answer_logs: self.longest_answer_logs,
-                ..Self::default()
-            };
-        }
-        is_blamed
-    }
+/// The most of something that an endpoint takes in one request.
+pub(super) struct Limit {
+    ceiling: u64,
+    believed: u64,
+    /// A single refusal, which may have been a passing fault: its size, the size that worked, and when that did.
+    suspected: Option<(u64, u64, Instant)>,
+    calls_at_limit: u32,
+    calls_before_probe: u32,
+}
 
-    /// Whether an answer of this many logs may have been cut by a cap. One that is shorter than another from
-    /// the same endpoint cannot have been.
-    pub fn may_be_cut(&mut self, logs: usize) -> bool {
-        self.longest_answer_logs = self.longest_answer_logs.max(logs);
-        logs == self.longest_answer_logs
-    }
-
-    pub fn answered(&mut self, blocks: u64) {
-        self.widest_answered_blocks = self.widest_answered_blocks.max(blocks);
-        if blocks < self.span_blocks {
-            return;
-        }
-        if std::mem::take(&mut self.probing) {
-            self.calls_before_probe = 1;
-        }
-        self.calls_at_span += 1;
-        if self.calls_at_span >= self.calls_before_probe {
-            self.span_blocks = (self.span_blocks * 2).min(WIDEST_WINDOW_BLOCKS);
-            (self.calls_at_span, self.probing) = (0, true);
+impl Limit {
+    fn new(ceiling: u64) -> Self {
+        Self {
+            ceiling,
+            believed: ceiling,
+            suspected: None,
+            calls_at_limit: 0,
+            calls_before_probe: CALLS_BEFORE_PROBE.0,
         }
     }
 
-    /// Learns from the refusal of `first..=last`. Returns whether the span was to blame, rather than what
-    /// those blocks hold.
-    pub fn refused(&mut self, first: u64, last: u64, fault: &Fault) -> bool {
-        let blocks = last - first + 1;
-        let numbers = fault.numbers().into_iter().filter(|number| ![first, last].contains(number));
-        let stated = match fault.kind {
-            Kind::SpanTooWide => numbers.rev().find(|number| (1..=blocks).contains(number)),
-            // Any wording at all may mean the span, unless as wide a call has been answered.
-            Kind::Refused if blocks > self.widest_answered_blocks => None,
-            Kind::TooManyResults => {
-                self.results = numbers.into_iter().find(|&number| number >= 100).unwrap_or(self.results);
-                return false;
+    pub fn believed(&self) -> u64 {
+        self.believed
+    }
+
+    /// How much of `wanted` to ask for now. Now and then that is more than the limit, to see if it has risen.
+    pub fn allow(&mut self, wanted: u64) -> u64 {
+        if wanted > self.believed && self.calls_at_limit >= self.calls_before_probe {
+            self.calls_at_limit = 0;
+            return wanted.min(self.believed * 2).min(self.ceiling);
+        }
+        wanted.min(self.believed)
+    }
+
+    /// What to try after a refusal of `size`, which must be above 1.
+    pub fn after_refusal(&self, size: u64, stated: Option<u64>) -> u64 {
+        let known = [Some(self.believed), stated, self.suspected.map(|(_, worked, _)| worked)];
+        known.into_iter().flatten().find(|known| (1..size).contains(known)).unwrap_or(size / 2)
+    }
+
+    /// Learns from the answer to a request of `size`, which came after `refusal` or at the first try.
+    pub fn answered(&mut self, size: u64, refusal: Option<Refusal>) {
+        self.suspected.take_if(|(refused, ..)| size >= *refused);
+        match refusal {
+            None if size > self.believed => {
+                self.believed = size;
+                self.calls_before_probe = CALLS_BEFORE_PROBE.0;
+                self.calls_at_limit = CALLS_BEFORE_PROBE.0;
             }
-            _ => return false,
-        };
-        // A limit equal to what was refused counts one end of the range less than we do.
-        self.span_blocks =
-            self.span_blocks.min(stated.map_or(blocks / 2, |limit| limit.min(blocks - 1))).max(1);
-        self.calls_at_span = 0;
-        if stated.is_some() {
-            self.calls_before_probe = STATED_LIMIT_CALLS;
-        } else if self.probing {
-            self.calls_before_probe = (self.calls_before_probe * 4).clamp(16, 256);
+            None => self.calls_at_limit += u32::from(size > self.believed / 2),
+            Some(refusal) if refusal.size > self.believed => {
+                self.calls_before_probe = (self.calls_before_probe * 4).min(CALLS_BEFORE_PROBE.1);
+            }
+            // Requests that were refused side by side are one piece of evidence.
+            Some(refusal) => match self.suspected {
+                Some((_, worked, at)) if at <= refusal.asked_at => {
+                    self.believed = size.max(worked).min(refusal.size - 1);
+                    self.suspected = None;
+                    self.calls_at_limit = 0;
+                }
+                Some(_) => {}
+                None => self.suspected = Some((refusal.size, size, Instant::now())),
+            },
         }
-        self.probing = false;
-        true
     }
 }
 
@@ -124,36 +111,54 @@ impl Limits {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Window {
     pub blocks: u64,
+    /// Whether every block of the last answer had logs.
+    pub is_dense: bool,
     /// Calls left in which to grow gently, after a refusal.
     wary_calls: u32,
+    /// The most logs that a refusal said an answer may have, and for how many more calls that is heeded.
+    most_logs: Option<(u64, u32)>,
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Self { blocks: FIRST_WINDOW_BLOCKS, wary_calls: 0 }
+        Self { blocks: FIRST_WINDOW_BLOCKS, is_dense: false, wary_calls: 0, most_logs: None }
     }
 }
 
+/// The size of one answer.
+pub(super) struct AnswerSize {
+    pub blocks: u64,
+    pub logs: usize,
+    pub bytes: usize,
+}
+
 impl Window {
-    pub fn answered(&mut self, blocks: u64, logs: usize, bytes: usize, limits: &Limits) {
-        let fitting = |room: u64, used: usize| (blocks as f64 * room as f64 / used.max(1) as f64) as u64;
-        let fits = fitting(TARGET_ANSWER_BYTES, bytes).min(fitting(limits.results / 4 * 3, logs));
+    /// `longest_logs` is the length of the endpoint's longest answer, and `cap_logs` that at which it cuts answers.
+    pub fn answered(&mut self, size: &AnswerSize, longest_logs: usize, cap_logs: Option<usize>) {
+        let fitting = |room: u64, used: usize| (size.blocks as f64 * room as f64 / used.max(1) as f64) as u64;
+        let mut fits = fitting(TARGET_ANSWER_BYTES, size.bytes);
+        for most_logs in
+            self.most_logs.map(|(logs, _)| logs).into_iter().chain(cap_logs.map(|logs| logs as u64))
+        {
+            fits = fits.min(fitting(most_logs * 3, size.logs * 4));
+        }
         // An answer that is shorter than the longest needs no check for a cap.
-        let is_near_target = bytes as u64 > TARGET_ANSWER_BYTES / 4 * 3;
-        let fits = if is_near_target {
-            fits.min(fitting(limits.longest_answer_logs as u64 / 16 * 15, logs))
-        } else {
-            fits
-        };
-        let grown =
-            if self.wary_calls > 0 { self.blocks + self.blocks.div_ceil(10) } else { self.blocks * 8 };
+        if size.bytes as u64 > TARGET_ANSWER_BYTES / 4 * 3 {
+            fits = fits.min(fitting(longest_logs as u64 / 16 * 15, size.logs));
+        }
+        let grown = if self.wary_calls > 0 { self.blocks + self.blocks.div_ceil(4) } else { self.blocks * 8 };
         // A few blocks at the tip say little about a long range, so they widen the window only so far.
-        let ceiling = grown.min(self.blocks.max(blocks * 64));
+        let ceiling = grown.min(self.blocks.max(size.blocks * 64));
         self.blocks = fits.min(ceiling).clamp(1, WIDEST_WINDOW_BLOCKS);
         self.wary_calls = self.wary_calls.saturating_sub(1);
+        self.most_logs = self.most_logs.and_then(|(logs, calls)| Some((logs, calls.checked_sub(1)?)));
     }
 
-    pub fn refused(&mut self, blocks: u64) {
-        (self.blocks, self.wary_calls) = (self.blocks.min(blocks / 2).max(1), 12);
+    /// Hears that `blocks` blocks hold too much, or take too long. `numbers` are those in the provider's words.
+    pub fn refused(&mut self, blocks: u64, numbers: &[u64]) {
+        self.blocks = self.blocks.min(blocks / 2).max(1);
+        self.wary_calls = 8;
+        let stated = numbers.iter().find(|number| (100..=1_000_000).contains(*number));
+        self.most_logs = stated.map(|logs| (*logs, CALLS_UNDER_RESULTS_LIMIT)).or(self.most_logs);
     }
 }

@@ -1,17 +1,36 @@
 //! Logs from a JSON-RPC node.
 
+mod ask;
+mod audit;
+mod block;
 mod branch;
+mod cadence;
+mod check;
 mod client;
+mod credit;
 mod deep;
 mod failover;
 mod fault;
 mod fetch;
+mod finality;
+mod forecast;
+mod head;
+mod headers;
+mod history;
 mod limits;
+pub(crate) mod logs;
 mod node;
+mod numbering;
+mod page;
+mod polygon;
+mod provisional;
 mod query;
 mod reader;
-mod receipts;
+mod reply;
+mod selection;
+mod share;
 mod socket;
+mod source;
 pub(crate) mod wire;
 
 pub use deep::{Unproven, prove};
@@ -21,7 +40,10 @@ use crate::{EvmChain, LogFilter, LogSource};
 use alloy_primitives::Address;
 use counterfoil_core::{Error, Result};
 use counterfoil_net::Vitals;
-use failover::{Endpoints, RpcSource};
+use failover::{Asked, Endpoints};
+use provisional::Provisional;
+use share::Readers;
+use source::RpcSource;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 /// How to follow a node.
@@ -29,7 +51,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 pub struct RpcOptions {
     /// Treat a block as final this many blocks behind the tip, whatever the node says.
     pub finality_depth: Option<u64>,
-    /// How often to ask for the tip.
+    /// How often to ask for the tip of a chain whose blocks keep no steady beat.
     pub poll_interval: Duration,
     /// How long one request may take.
     pub request_timeout: Duration,
@@ -65,8 +87,17 @@ impl From<&str> for Endpoint {
 /// An EVM chain behind JSON-RPC.
 #[derive(Clone)]
 pub struct Rpc {
-    endpoints: Arc<Endpoints>,
+    chain: Arc<Chain>,
     is_deep: bool,
+}
+
+/// What all the sources of one chain share.
+struct Chain {
+    endpoints: Arc<Endpoints>,
+    readers: Readers,
+    provisional: Arc<Provisional>,
+    /// Each source holds a clone.
+    sources: Arc<()>,
 }
 
 impl Rpc {
@@ -86,16 +117,15 @@ impl Rpc {
         if endpoints.is_empty() {
             return Err(Error::Refused("the list of endpoints is empty. Give a node's URL".into()));
         }
-        let node = |endpoint| {
-            Ok(Arc::new(node::Node::new(
-                client::Client::new(endpoint, options.request_timeout)?,
-                options.clone(),
-            )))
-        };
-        Ok(Self {
+        let doubts = Arc::<credit::Doubts>::default();
+        let node = |endpoint| node::Node::new(endpoint, &options, doubts.clone()).map(Arc::new);
+        let chain = Chain {
             endpoints: Arc::new(Endpoints::new(endpoints.iter().map(node).collect::<Result<_>>()?)),
-            is_deep: false,
-        })
+            readers: Readers::default(),
+            provisional: Arc::default(),
+            sources: Arc::default(),
+        };
+        Ok(Self { chain: Arc::new(chain), is_deep: false })
     }
 
     /// Reads every block's header and receipts, and gives only logs that they [`prove`]. It takes two calls
@@ -103,23 +133,27 @@ impl Rpc {
     pub fn deep(self) -> Self {
         Self { is_deep: true, ..self }
     }
-}
 
-impl Rpc {
     /// How each endpoint has been answering.
     pub fn vitals(&self) -> Vec<Vitals> {
-        self.endpoints.nodes.iter().map(|node| node.client.remote.vitals.clone()).collect()
+        self.chain.endpoints.nodes.iter().map(|node| node.client.remote.vitals.clone()).collect()
     }
 
     /// Whether `address` had code at `height`; `None` if the node cannot tell.
     pub async fn has_code(&self, address: Address, height: u64) -> Option<bool> {
-        let (node, params) = (self.endpoints.node(), serde_json::json!([address, node::hex(height)]));
-        Some(node.client.call::<String>("eth_getCode", params).await.ok()??.len() > 2)
+        let node = self.chain.endpoints.node();
+        let params = serde_json::json!([address, node::hex(height)]);
+        let code =
+            node.client.call_unless_denied("eth_getCode", &params, |result| node.read_value(result)).await;
+        Some(code.ok()??.as_str()?.len() > 2)
     }
 
     /// The block in which the contract at `address` was deployed; `None` if the node keeps too little state to tell.
     pub async fn deployment_height(&self, address: Address) -> Result<Option<u64>> {
-        let (mut low, mut high) = (0, self.endpoints.node().view().await?.tip.height);
+        let endpoints = &self.chain.endpoints;
+        let place = endpoints.in_use();
+        let view = endpoints.judge(place, Asked::Identity, endpoints.nodes[place].view().await)?;
+        let (mut low, mut high) = (0, view.tip.height);
         if self.has_code(address, high).await == Some(false) {
             return Err(Error::Refused(format!(
                 "there is no contract at {address} on this chain. Check the address and the RPC URL"
@@ -138,10 +172,10 @@ impl Rpc {
 
 impl EvmChain for Rpc {
     fn most_addresses(&self) -> usize {
-        self.endpoints.node().limits.lock().addresses
+        self.chain.endpoints.node().client.limits.lock().addresses.believed() as usize
     }
 
     fn logs(&self, filter: LogFilter) -> LogSource {
-        Arc::new(RpcSource::new(self.endpoints.clone(), &filter, self.is_deep))
+        Arc::new(RpcSource::new(self.chain.clone(), filter, self.is_deep))
     }
 }

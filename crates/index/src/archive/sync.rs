@@ -213,7 +213,7 @@ impl Archive {
             Checkpoint::first(&checkpoint.pipeline, checkpoint.network.clone(), checkpoint.question.clone());
         if let Some(height) = segments.last().map(|(extent, _)| extent.heights.end - 1) {
             let end = Cursor { next_height: height + 1, parent_hash: snapshot.hash_at(height)? };
-            sealed.trail = sealed.trail.through(&[(end, snapshot.tally(height)?)]);
+            sealed.trail = sealed.trail.through(&[(end, snapshot.tally(height)?)]).without_doubts();
         }
         let mut listing = Listing { format: FORMAT, checkpoint: sealed, segments, runs, retired: Vec::new() };
         let (now, before) = (UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), progress.0.take());

@@ -1,4 +1,4 @@
-//! anvil: a real EVM node.
+//! Real EVM nodes for local development: anvil, and Hardhat's.
 
 use crate::{
     eventually, free_port, http, tool,
@@ -6,6 +6,7 @@ use crate::{
 };
 use serde_json::{Value, json};
 use std::process::{Command, Stdio};
+use tempfile::TempDir;
 
 const ERC20_SOURCE: &str = r#"// SPDX-License-Identifier: MIT
 pragma solidity ^0.8.20;
@@ -13,23 +14,54 @@ import "@openzeppelin/contracts/token/ERC20/ERC20.sol";
 contract Token is ERC20 { constructor() ERC20("Test", "TST") { _mint(msg.sender, 1e27); } }
 "#;
 
-/// A running node that mines a block for each transaction, and finalizes eight blocks behind.
-pub struct Anvil {
+/// A running node that mines a block for each transaction.
+pub struct DevNode {
     /// Its URL.
     pub url: String,
-    _process: Daemon,
+    command: Command,
+    process: Option<Daemon>,
+    /// Hardhat's project.
+    _folder: Option<TempDir>,
 }
 
-impl Anvil {
-    /// Starts one on a new chain.
-    pub async fn start() -> Self {
-        let port = free_port().to_string();
+impl DevNode {
+    /// anvil on a new chain, which finalizes eight blocks behind.
+    pub async fn anvil() -> Self {
+        Self::anvil_with(&[]).await
+    }
+
+    /// The same, with more `arguments`.
+    pub async fn anvil_with(arguments: &[&str]) -> Self {
         let mut command = Command::new(tool("anvil").join("bin/anvil"));
-        command.args(["--host", "127.0.0.1", "--port", &port, "--slots-in-an-epoch", "4", "--silent"]);
-        let _process = Daemon(command.stdout(Stdio::null()).spawn().expect("anvil"));
-        let anvil = Self { url: format!("http://127.0.0.1:{port}"), _process };
-        eventually(async || anvil.try_call("eth_chainId", json!([])).await).await;
-        anvil
+        command.args(["--host", "127.0.0.1", "--slots-in-an-epoch", "4", "--silent"]).args(arguments);
+        Self::start(command, None).await
+    }
+
+    /// Hardhat's node on a new chain, which calls its newest block final.
+    pub async fn hardhat() -> Self {
+        let installed = tool("hardhat");
+        // Hardhat runs only in a project that has it installed.
+        let folder = TempDir::new_in(&installed).expect("a folder");
+        std::fs::write(folder.path().join("hardhat.config.js"), "module.exports = {};").expect("a config");
+        let mut command = Command::new(installed.join("node_modules/.bin/hardhat"));
+        command.args(["node", "--hostname", "127.0.0.1"]).current_dir(folder.path());
+        command.env("HARDHAT_DISABLE_TELEMETRY_PROMPT", "true");
+        Self::start(command, Some(folder)).await
+    }
+
+    async fn start(mut command: Command, _folder: Option<TempDir>) -> Self {
+        let port = free_port().to_string();
+        command.args(["--port", &port]).stdin(Stdio::null()).stdout(Stdio::null());
+        let mut node = Self { url: format!("http://127.0.0.1:{port}"), command, process: None, _folder };
+        node.restart().await;
+        node
+    }
+
+    /// Starts it afresh at the same URL, with none of its blocks.
+    pub async fn restart(&mut self) {
+        self.process = None;
+        self.process = Some(Daemon(self.command.spawn().expect("the node")));
+        eventually(async || self.try_call("eth_chainId", json!([])).await).await;
     }
 
     async fn try_call(&self, method: &str, params: Value) -> Result<Value, String> {
