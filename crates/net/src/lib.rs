@@ -31,6 +31,8 @@ pub struct Remote {
     label: String,
     secrets: Secrets,
     headers: HeaderMap,
+    #[cfg(feature = "simulation")]
+    timeout: Duration,
     /// How it has been answering.
     pub vitals: Vitals,
 }
@@ -40,20 +42,19 @@ pub struct Remote {
 pub enum Trouble {
     /// The answer is larger than this many bytes.
     TooLarge(usize),
-    /// The connection failed or ran out of time.
+    /// The server took the request, and then too long over it.
+    TimedOut,
+    /// The connection failed.
     Transport(reqwest::Error),
-}
-
-impl Trouble {
-    /// Whether the server took the request, and then too long over it.
-    pub fn is_slow_answer(&self) -> bool {
-        matches!(self, Self::Transport(error) if error.is_timeout() && !error.is_connect())
-    }
 }
 
 impl From<reqwest::Error> for Trouble {
     fn from(error: reqwest::Error) -> Self {
-        Self::Transport(error.without_url())
+        if error.is_timeout() && !error.is_connect() {
+            Self::TimedOut
+        } else {
+            Self::Transport(error.without_url())
+        }
     }
 }
 
@@ -61,6 +62,7 @@ impl std::fmt::Display for Trouble {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::TooLarge(bytes) => write!(f, "sent an answer larger than {} MiB", bytes >> 20),
+            Self::TimedOut => f.write_str("did not answer in time"),
             Self::Transport(error) => write!(f, "did not answer: {}", causes(error)),
         }
     }
@@ -111,7 +113,16 @@ impl Remote {
             .map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", causes(&error))))?;
         let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
         let label = format!("the {role} at {}{port}", url.host_str().unwrap_or_default());
-        Ok(Self { http, vitals: Vitals::new(label.clone()), label, url, secrets, headers: HeaderMap::new() })
+        Ok(Self {
+            http,
+            vitals: Vitals::new(label.clone()),
+            label,
+            url,
+            secrets,
+            headers: HeaderMap::new(),
+            #[cfg(feature = "simulation")]
+            timeout,
+        })
     }
 
     /// Takes `user:password@` out of the URL, and returns the password, or the user if there is none.
@@ -178,7 +189,9 @@ impl Remote {
         let (request, began_at) = (request.build()?, tokio::time::Instant::now());
         #[cfg(feature = "simulation")]
         if let Some(passage) = wire::intercept(&request) {
-            return passage.await;
+            let response = tokio::time::timeout(self.timeout, passage).await;
+            self.vitals.asked(began_at.elapsed());
+            return response.unwrap_or(Err(Trouble::TimedOut));
         }
         let response = self.http.execute(request).await;
         self.vitals.asked(began_at.elapsed());

@@ -2,6 +2,8 @@
 
 use crate::{
     config::{Config, LATEST, Layout, MAIN, SUM},
+    fate::Fate,
+    liar::may_lack_rows,
     store::Store,
     truth::{Row, Truth, replay},
 };
@@ -28,7 +30,7 @@ fn is_final(truth: &Truth, block: Option<BlockRef>) -> Verdict {
 }
 
 /// An index holds every record of one branch, and no other.
-pub fn index(index: &Index, truth: &Truth) -> Verdict {
+pub fn index(index: &Index, truth: &Truth, fate: &Fate) -> Verdict {
     let Ok(snapshot) = index.snapshot() else { return Ok(()) };
     let Some(height) = snapshot.heights.clone().next_back() else { return Ok(()) };
     let parent_hash = match snapshot.hash_at(height) {
@@ -37,17 +39,17 @@ pub fn index(index: &Index, truth: &Truth) -> Verdict {
         hash => hash.map_err(|error| error.to_string())?,
     };
     let branch = truth.before(counterfoil_core::Cursor { next_height: height + 1, parent_hash })?;
-    same(
-        "the count of records",
-        &[snapshot.record_count()],
-        &[branch.iter().map(|block| block.records).sum()],
-    )?;
+    let records: u64 = branch.iter().map(|block| block.records).sum();
+    if !(may_lack_rows(fate) && snapshot.record_count() < records) {
+        same("the count of records", &[snapshot.record_count()], &[records])?;
+    }
     is_final(truth, snapshot.head.finalized)
 }
 
 /// A reader of one pipeline's tables.
 pub struct Inspector {
     pub store: Store,
+    pub fate: Fate,
     /// Where the final blocks ended at the last look.
     pub floor_height: u64,
 }
@@ -69,6 +71,10 @@ impl Inspector {
             right.extend(rows.into_iter().filter(|row| row.height >= first_height));
         }
         right.sort();
+        if may_lack_rows(&self.fate) {
+            let is_final = |row: &Row| row.height < stored.trail.floor().next_height;
+            right.retain(|row| is_final(row) || held.binary_search(row).is_ok());
+        }
         same("a row", &held, &right)?;
         let (tally, last_height) = (stored.trail.tally(), held.iter().map(|row| row.height).max());
         same(

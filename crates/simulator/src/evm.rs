@@ -1,11 +1,12 @@
-//! An EVM chain with factories, behind JSON-RPC and a Portal whose backends may lag or be on a losing branch.
+//! An EVM chain with factories, behind JSON-RPC and a Portal whose backends may lag, lie or be on a losing branch.
 
 use crate::{
     config::{Config, Layout, Table},
     fate::{Fate, Trouble},
+    liar::Liar,
     network::Network,
     truth::{Block, Row},
-    world::{Way, World},
+    world::{LONG_HISTORY_BLOCKS, Way, World},
 };
 use alloy_primitives::{Address, I256, keccak256};
 use counterfoil_core::{
@@ -17,7 +18,7 @@ use counterfoil_evm::{
 };
 use counterfoil_index::{Archive, Index, Tuning};
 use counterfoil_sim::{
-    Chain, Node, NodeLimits, PortalQuirk, Reply, SimLog, TOKEN, TRANSFER_SIGNATURE,
+    Chain, Content, History, Meter, Node, NodeLimits, PortalQuirk, Reply, SimLog, TOKEN, TRANSFER_SIGNATURE,
     dex::{self, FACTORIES, POOL_CREATED, SWAP},
 };
 use parking_lot::Mutex;
@@ -46,12 +47,21 @@ pub struct Evm {
     provider: Provider,
     fresh: Node,
     stale: Node,
+    /// As fresh, but with other limits.
+    odd: Node,
     /// For each block, a chain that has it.
     chains: Mutex<HashMap<BlockHash, Arc<Chain>>>,
 }
 
 fn text(address: &Address) -> String {
     format!("{address:#x}")
+}
+
+/// A token bucket with Alchemy's prices, that a story soon empties.
+fn meter(fate: &Fate) -> Meter {
+    fate.note("meter", format_args!(""));
+    let alchemy = NodeLimits::ALCHEMY_FREE.meter.expect("it has one");
+    Meter { units_per_s: fate.pick(&[1000.0, 4000.0]), capacity: fate.pick(&[300.0, 1000.0]), ..alchemy }
 }
 
 impl Evm {
@@ -64,22 +74,39 @@ impl Evm {
             clamps_ranges: fate.one_in(2),
             batch_calls: fate.pick(&[2, 1000, 1000]),
             stamps_logs: !fate.one_in(3),
+            meter: fate.one_in(4).then(|| meter(fate)),
             ..NodeLimits::default()
         };
+        let odd_limits = NodeLimits {
+            span_blocks: fate.pick(&[5, 10_000]),
+            batch_calls: fate.pick(&[0, 1000]),
+            stamps_logs: !limits.stamps_logs,
+            history: fate.pick(&[History::All, History::From(10), History::Newest(20)]),
+            ..limits
+        };
+        let liar = Arc::new(Liar { fate: fate.clone(), lied_about: Mutex::default() });
         let most_addresses = fate.pick(&[3, 1000]);
-        let [fresh, stale] = [(); 2].map(|()| {
-            let (node, fate) = (Node::offline(chain.clone()), fate.clone());
-            node.set_limits(limits);
-            node.portal_quirks(move |_| {
-                fate.strikes(Trouble::ProviderFault).then(|| fate.pick(PORTAL_QUIRKS))
+        let [fresh, stale, odd] =
+            [(limits, true), (limits, false), (odd_limits, true)].map(|(limits, is_fresh)| {
+                let liar = is_fresh.then(|| liar.clone());
+                let (node, fate) = (Node::offline(chain.clone()), fate.clone());
+                node.set_limits(limits);
+                node.portal_quirks(move |_| {
+                    fate.strikes(Trouble::ProviderFault).then(|| fate.pick(PORTAL_QUIRKS))
+                });
+                node.intercept(move |method, params| {
+                    if params[0]["address"]
+                        .as_array()
+                        .is_some_and(|addresses| addresses.len() > most_addresses)
+                    {
+                        return Some(Reply::Error(-32602, "too many addresses".into()));
+                    }
+                    liar.clone().filter(|_| method == "eth_getLogs")?.reply(params)
+                });
+                node
             });
-            node.intercept(move |_, params| {
-                let is_refused = params[0]["address"].as_array()?.len() > most_addresses;
-                is_refused.then(|| Reply::Error(-32602, "too many addresses".into()))
-            });
-            node
-        });
-        network.balance("node", vec![fresh.routes(), stale.routes()]);
+        let backends = [&fresh, &stale, &odd].map(Node::routes);
+        network.balance("node", backends[..fate.pick(&[2, 2, 3])].to_vec());
         network.balance("backup", vec![stale.routes()]);
         let provider = fate.pick(&[
             Provider::Node,
@@ -100,7 +127,7 @@ impl Evm {
         ];
         let layout = Layout { columns: ["block_number", "log_index", "contract_address"], tables };
         let chains = [(BlockHash(chain.hash(0).expect("a genesis block").0), Arc::new(chain))];
-        Self { fate: fate.clone(), layout, provider, fresh, stale, chains: Mutex::new(chains.into()) }
+        Self { fate: fate.clone(), layout, provider, fresh, stale, odd, chains: Mutex::new(chains.into()) }
     }
 
     fn chain(&self, way: Way) -> Arc<dyn EvmChain> {
@@ -158,13 +185,20 @@ impl World for Evm {
         let mut chains = self.chains.lock();
         let mut chain = Chain::clone(&chains[&base.hash]);
         chain.orphan(chain.tip_height() - base.height);
-        if self.fate.one_in(5) {
+        if count > LONG_HISTORY_BLOCKS {
+            let content = dex::exchange(POOLS);
+            let sparse: Content = Arc::new(
+                move |height, rng| if rng.u8(..16) == 0 { content(height, rng) } else { Vec::new() },
+            );
+            chain.mine(count, &sparse)
+        } else if self.fate.one_in(5) {
             chain.mine_empty(count)
         } else {
             chain.mine(count, &dex::exchange(POOLS))
         };
         let chain = Arc::new(chain.stored());
         self.fresh.set_chain(Chain::clone(&chain));
+        self.odd.set_chain(Chain::clone(&chain));
         let block = |block: Arc<counterfoil_sim::Block>| {
             let id = BlockRef { height: block.height, hash: BlockHash(block.hash.0) };
             chains.insert(id.hash, chain.clone());

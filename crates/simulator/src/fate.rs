@@ -24,6 +24,8 @@ pub enum Trouble {
     SinkFault,
     Crash,
     ConfigChange,
+    ShortAnswer,
+    TimeOut,
 }
 
 #[derive(Clone)]
@@ -31,7 +33,7 @@ pub struct Fate(Arc<Mutex<State>>);
 
 struct State {
     rng: Rng,
-    rates: [f64; 6],
+    rates: [f64; 8],
     is_verbose: bool,
     began_at: Option<Instant>,
     digest: DefaultHasher,
@@ -42,7 +44,7 @@ struct State {
 impl Fate {
     pub fn new(seed: u64, is_verbose: bool) -> Self {
         let mut rng = Rng::with_seed(Rng::with_seed(seed).u64(..));
-        let rates = [0.7, 0.2, 0.4, 0.2, 0.15, 0.35]
+        let rates = [0.7, 0.2, 0.4, 0.2, 0.15, 0.35, 0.3, 0.01]
             .map(|most: f64| if rng.u8(..4) == 0 { 0.0 } else { most * rng.f64() });
         let (began_at, digest, counts, violation) = Default::default();
         Self(Arc::new(Mutex::new(State { rng, rates, is_verbose, began_at, digest, counts, violation })))

@@ -7,6 +7,7 @@ mod config;
 mod evm;
 mod fate;
 mod flaky;
+mod liar;
 mod network;
 mod process;
 mod stacks;

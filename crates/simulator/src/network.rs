@@ -1,4 +1,4 @@
-//! The network: slow, and now and then failing, cutting an answer short, or asking a backend that lags.
+//! The network: slow, and now and then failing, silent, cutting an answer short, or asking a backend that lags.
 
 use crate::fate::{Fate, Trouble};
 use axum::{
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use std::{collections::HashMap, sync::Arc};
 use tower::ServiceExt;
 
-/// The backends behind a name, and what ends them. Any but the first may lag.
+/// The backends behind a name, and what ends them. Any but the first may lag, or have other ways.
 #[derive(Clone, Default)]
 struct Host(Vec<Router>, Shutdown);
 
@@ -59,7 +59,9 @@ impl Network {
         let host = self.hosts.lock().get(url.host_str().unwrap_or_default()).cloned();
         let Some(Host(mut backends, end)) = host else { return failure(502) };
         let is_stale = backends.len() > 1 && fate.strikes(Trouble::StaleAnswer);
-        let (backend, _) = (backends.swap_remove(is_stale.into()), drop(backends));
+        let is_odd = backends.len() > 2 && fate.one_in(4);
+        let backend = backends.swap_remove(if is_odd { 2 } else { is_stale.into() });
+        drop(backends);
         let asked =
             Request::builder().method(request.method()).uri(url.as_str()).body(Body::from(body.clone()));
         let answer = async {
@@ -72,12 +74,25 @@ impl Network {
             Some(Response::from_parts(parts, body))
         };
         let Some(Some(answer)) = end.run_until_cancelled(answer).await else { return failure(502) };
-        let (kind, status) = (if is_stale { "stale answer" } else { "answer" }, answer.status());
+        let (kind, status) = (
+            if is_odd {
+                "answer of an odd backend"
+            } else if is_stale {
+                "stale answer"
+            } else {
+                "answer"
+            },
+            answer.status(),
+        );
         fate.note(
             kind,
             format_args!("{status} from {url} to {:.200}", String::from_utf8_lossy(&body).replace('"', "")),
         );
         fate.pause(fate.pick(&[2, 20, 150])).await;
+        if fate.strikes(Trouble::TimeOut) {
+            fate.note("time-out", format_args!("in its place"));
+            return std::future::pending().await;
+        }
         if !fate.strikes(Trouble::ProviderFault) {
             return answer;
         }

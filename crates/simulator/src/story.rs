@@ -6,12 +6,13 @@ use crate::{
     config::{Config, MAIN},
     evm::Evm,
     fate::{Fate, Trouble},
+    liar::may_lack_rows,
     network::Network,
     process::{PIPELINE, Role, Stage, tolerate},
     stacks::Stacks,
     store::Store,
     truth::Truth,
-    world::World,
+    world::{LONG_HISTORY_BLOCKS, World},
 };
 use counterfoil_core::{Result, Shutdown};
 use counterfoil_sinks::Tables;
@@ -20,7 +21,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 /// After the storm, the pipeline must be exact within this many seconds.
-const PATIENCE_S: u32 = 300;
+const PATIENCE_S: u32 = 900;
 
 const INDEXER: Role = Role { host: "10.0.0.1", index: Some(&[]), pipeline: None };
 const REPLICA: Role = Role { host: "10.0.0.2", index: Some(&[INDEXER.host]), pipeline: None };
@@ -74,6 +75,11 @@ impl Story {
         // More than 256 unfinalized blocks are read by ranges.
         let (finality_depth, history) =
             if fate.one_in(100) { (290, 300) } else { (fate.pick(&[0, 2, 5, 5, 12]), fate.number(1..40)) };
+        let is_long = is_evm && finality_depth < 100 && fate.one_in(40);
+        let history = if is_long { LONG_HISTORY_BLOCKS + fate.number(1..150) } else { history };
+        if is_long {
+            fate.note("long history", format_args!(""));
+        }
         let world: Box<dyn World> = match is_evm {
             true => Box::new(Evm::new(fate, &network, finality_depth)),
             false => Box::new(Stacks::new(fate, finality_depth)),
@@ -103,7 +109,7 @@ impl Story {
             truth: Truth::new(world.genesis()).into(),
             world,
             config: config.into(),
-            inspector: Inspector { store, floor_height: 0 }.into(),
+            inspector: Inspector { store, fate: fate.clone(), floor_height: 0 }.into(),
             health: None.into(),
         };
         let processes = roles.iter().map(|&role| Process { role, running: None }).collect();
@@ -235,7 +241,11 @@ impl Story {
             outcome = match report {
                 _ if sync_failure.is_some() => Err(format!("an archive is stuck: {sync_failure:?}")),
                 Some(report) if report.scanned_height == Some(height) && report.ready => {
-                    return stage.inspector.lock().end(stage.world.layout(), &truth, &config, height);
+                    let verdict = stage.inspector.lock().end(stage.world.layout(), &truth, &config, height);
+                    if verdict.is_ok() || !may_lack_rows(&stage.fate) {
+                        return verdict;
+                    }
+                    verdict
                 }
                 report => Err(format!("it is stuck short of block {height}: {report:?}")),
             };

@@ -12,6 +12,9 @@ use counterfoil_index::{Archive, Index, Tuning, feed::Upstream};
 use std::{path::Path, sync::Arc};
 use tokio::task::JoinSet;
 
+/// A history longer than this begins too far from the tip for its headers to be read.
+pub const LONG_HISTORY_BLOCKS: u64 = 512;
+
 /// Where a process reads.
 pub enum Way {
     /// The chain's own nodes.

@@ -1,5 +1,6 @@
 //! Sums, latest rows, indexes, `where` and `rename`.
 
+use crate::providers::range;
 use crate::{
     exchange::text,
     scene::{Scene, busy_chain},
@@ -199,7 +200,9 @@ async fn indexes_are_built_after_the_backfill_and_dropped_when_no_longer_asked_f
             "SELECT count(*) FROM system.data_skipping_indices WHERE expr LIKE '%to%' AND database = currentDatabase()"
         }
     };
-    scene.node.intercept(|_, params| params[0].get("blockHash").map(|_| Reply::Hang));
+    scene.node.intercept(|method, params| {
+        range(method, params).filter(|(_, last)| *last > 390).map(|_| Reply::Hang)
+    });
     let running = scene.project.spawn("run");
     scene.project.health("token", json!({"state": "backfilling", "scanned_height": 336})).await;
     assert_eq!(scene.store.query(sql).await, [["0"]]);
@@ -241,7 +244,8 @@ async fn report_23_where_goes_to_the_source_if_indexed_and_is_applied_here_if_no
     ));
     scene.node.intercept(|method, params| {
         assert!(
-            method != "eth_getLogs" || params[0]["topics"][2] == json!([account('B').into_word()]),
+            range(method, params).is_none_or(|(first, last)| first == last)
+                || params[0]["topics"][2] == json!([account('B').into_word()]),
             "{params}"
         );
         None

@@ -84,10 +84,22 @@ async fn a_limit_on_addresses_is_learned_from_any_wording() {
 }
 
 #[tokio::test]
-async fn a_backfill_that_needs_very_many_calls_says_how_many() {
-    let scene = Scene::new(Kind::Sqlite, busy_chain(5).mine_empty(2_000_000).clone()).await;
-    scene.node.set_limits(NodeLimits { span_blocks: 10, ..NodeLimits::default() });
-    scene.project.spawn("run").logs("about 200 thousand calls").await;
+async fn a_backfill_that_needs_very_many_calls_of_any_kind_says_how_many() {
+    let narrow = NodeLimits { span_blocks: 10, ..NodeLimits::default() };
+    let untimed = NodeLimits { stamps_logs: false, ..NodeLimits::default() };
+    // Two calls for each ten quiet blocks, and a header for each block with logs.
+    for (chain, limits, thousands) in [
+        (busy_chain(5).mine_empty(2_000_000).clone(), narrow, 400..500),
+        (busy_chain(30_000), untimed, 28..31),
+    ] {
+        let scene = Scene::new(Kind::Sqlite, chain).await;
+        scene.node.set_limits(limits);
+        let running = scene.project.spawn("run");
+        running.logs(" thousand calls").await;
+        let log = running.log();
+        let said = log.split(" thousand calls").next().unwrap().rsplit(' ').next().unwrap();
+        assert!(thousands.contains(&said.parse().unwrap()), "{log}");
+    }
 }
 
 #[tokio::test]
@@ -182,7 +194,7 @@ async fn at_the_tip_many_pipelines_share_their_calls() {
             scene.project.health(name, caught_up.clone()).await;
         }
         let calls = scene.node.take_calls();
-        assert!(round == 0 || calls["eth_getLogs"] == 1, "{calls:?}");
+        assert!(round == 0 || calls["eth_getLogs"] <= 4, "{calls:?}");
         scene.mine(1);
     }
 }

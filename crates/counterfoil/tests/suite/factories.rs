@@ -63,7 +63,8 @@ async fn past_a_providers_address_limit_children_are_fetched_by_topic() {
         let seen = asked.clone();
         dex.node.intercept(move |method, params| {
             let addresses = params[0]["address"].as_array().map_or(0, Vec::len);
-            seen.lock().unwrap().extend((method == "eth_getLogs").then_some(addresses));
+            let is_by_topic = method == "eth_getLogs" && params[0].get("topics").is_some();
+            seen.lock().unwrap().extend(is_by_topic.then_some(addresses));
             (addresses > limit).then(|| Reply::Error(-32602, "too many addresses".into()))
         });
         dex.project.succeed("run --once").await;

@@ -186,7 +186,8 @@ async fn g5_a_node_that_lags_on_a_lost_branch_is_no_fork_below_finality() {
     scene.fork(70, 20);
     let _running = scene.project.spawn("run");
     let reason = "the source has another block 236 than the final one that was read, and does not call its own final. \
-                  Waiting for it to catch up";
+                  Waiting for it to catch up. If it is a local chain that was restarted, start over with \
+                  `counterfoil reset token`";
     scene.project.health("token", json!({"state": "source_behind", "reason": reason})).await;
     scene.node.set_chain(chain);
     assert_eq!(scene.caught_up().await["rollbacks"], 0);

@@ -41,13 +41,14 @@ async fn report_35_a_new_table_backfills_alone_while_the_others_follow_the_tip(k
     dex.project.append(&(transfers_section() + "start_height = 0\n"));
     assert_eq!(actions(&dex).await, json!({"pools": "resume", "swaps": "resume", "transfers": "backfill"}));
 
-    // The node fails on the new table's history from block 100 on, and is asked about nobody else's.
+    // The node fails on the new table's history from block 99 on, and is asked about nobody else's.
     dex.node.intercept(|_, params| {
         let (from, to) = height(&params[0]["fromBlock"])
             .zip(height(&params[0]["toBlock"]))
-            .filter(|(from, _)| *from < 500)?;
+            // A single block may be asked about with no filter, as a check.
+            .filter(|(from, to)| *from < 500 && (from < to || params[0].get("address").is_some()))?;
         assert_eq!(params[0]["address"], json!([text(TOKEN)]), "asked for {from} to {to}");
-        (from >= 100).then(|| Reply::Http(502, "not now".into()))
+        (to > 98).then(|| Reply::Http(502, "not now".into()))
     });
     let running = dex.project.spawn("run");
     for depth in [0, if kind == Kind::Parquet { 0 } else { 5 }] {
@@ -57,9 +58,9 @@ async fn report_35_a_new_table_backfills_alone_while_the_others_follow_the_tip(k
     let tip = dex.node.chain().tip_height();
     let (following, stuck) = (
         json!({"state": "tailing", "scanned_height": tip}),
-        json!({"state": "retrying", "scanned_height": 99}),
+        json!({"state": "retrying", "scanned_height": 97}),
     );
-    dex.project.health("dex", json!({"ok": true, "scanned_height": 99, "tables": {"pools": following, "swaps": following, "transfers": stuck}})).await;
+    dex.project.health("dex", json!({"ok": true, "scanned_height": 97, "tables": {"pools": following, "swaps": following, "transfers": stuck}})).await;
     drop(running);
 
     assert_eq!(actions(&dex).await["transfers"], "backfill");
@@ -127,7 +128,7 @@ async fn an_earlier_start_reads_only_the_blocks_before_the_old_one() {
         None
     });
     scene.catch_up().await;
-    assert_eq!(*highest.lock().unwrap(), 499);
+    assert_eq!(*highest.lock().unwrap(), 500, "one block more shows that the answer was not cut");
 }
 
 /// Adds a table `copy` of the same transfers from the first of `heights`. After a run it must have theirs.

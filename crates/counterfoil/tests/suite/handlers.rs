@@ -202,7 +202,7 @@ async fn g1_declared_tables_undo_updates_deletes_and_changed_keys(kind: Kind) {
     for (mut chain, rows) in seen {
         store.clear().await;
         count_account_changes(&store).await;
-        chain.finality_depth = Some(0);
+        chain.mine_empty(1).finality_depth = Some(1);
         node.set_chain(chain);
         catch_up(&node, script.sink(&store)).await.unwrap();
         assert_eq!(rows, tangled_rows(&store).await);

@@ -183,16 +183,22 @@ async fn report_5_pruned_history_does_not_pass_for_an_empty_chain() {
         );
         let pruning = is_pruned.clone();
         scene.node.intercept(move |method, params| {
-            assert!(asked.fetch_add(1, Relaxed) < 1000);
+            assert!(asked.fetch_add(1, Relaxed) < 2000);
             let is_old = |height: u64| height < 900 && pruning.load(Relaxed);
             match method {
                 "eth_getLogs" => range(method, params)
                     .filter(|(first, _)| is_old(*first))
                     .map(|_| Reply::Result(json!([]))),
-                "eth_getBlockReceipts" => chain
-                    .height_of(params[0].as_str()?.parse().ok()?)
+                "eth_getBlockReceipts" => params[0]
+                    .as_str()
+                    .and_then(|block| {
+                        block
+                            .parse()
+                            .map_or(u64::from_str_radix(&block[2..], 16).ok(), |hash| chain.height_of(hash))
+                    })
                     .filter(|height| is_old(*height))
                     .map(|_| Reply::Result(receipts.clone())),
+                "eth_getTransactionReceipt" => is_old(0).then_some(Reply::Result(Value::Null)),
                 _ => None,
             }
         });
@@ -204,11 +210,8 @@ async fn report_5_pruned_history_does_not_pass_for_an_empty_chain() {
 }
 
 #[tokio::test]
-async fn history_that_only_the_receipts_show_holds_the_pipeline_back() {
-    let scene = Scene::new(Kind::Sqlite, busy_chain(2000)).await;
+async fn g6_history_that_only_the_receipts_show_is_read_from_them() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(1000)).await;
     scene.node.intercept(|method, params| range(method, params).map(|_| Reply::Result(json!([]))));
-    let running = scene.project.spawn("run");
-    running.logs("left out logs of block 1 ").await;
-    scene.node.intercept(|_, _| None);
-    scene.caught_up().await;
+    assert!(scene.catch_up().await.contains("against every block's header and receipts"));
 }

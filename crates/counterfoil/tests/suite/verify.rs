@@ -3,21 +3,20 @@
 use crate::{
     index::Served,
     kills::{churn, forking_chain},
-    providers::range,
     scene::{Scene, busy, busy_chain},
 };
 use counterfoil_sim::{Node, Reply};
 use counterfoil_testkit::{Kind, seeded};
-use serde_json::json;
+use serde_json::{Value, json};
 
-/// Has the node answer `[]` to ranges that begin at blocks 100 to 199, too far back for a run to doubt.
+/// Has the node leave out the logs of blocks 150 and 170 from every answer, which no run can tell.
 fn hide_logs(node: &Node) {
-    node.intercept(|method, params| {
-        range(method, params)
-            .filter(|(first, _)| (100..200).contains(first))
-            .map(|_| Reply::Result(json!([])))
+    node.intercept(|method, _| {
+        let is_hidden = |log: &Value| log["blockNumber"] == "0x96" || log["blockNumber"] == "0xaa";
+        let hide = move |logs: &mut Value| logs.as_array_mut().unwrap().retain(|log| !is_hidden(log));
+        (method == "eth_getLogs").then(|| Reply::Edited(Box::new(hide)))
     });
-    node.set_limits(counterfoil_sim::NodeLimits { span_blocks: 100, ..Default::default() });
+    node.set_limits(counterfoil_sim::NodeLimits { true_blooms: false, ..Default::default() });
 }
 
 async fn missing_rows_are_named_with_the_rewind_that_mends_them(kind: Kind) {

@@ -28,6 +28,8 @@ const SLOW_DOWNS_BEFORE_SHRINKING: u32 = 5;
 pub(super) struct Account {
     /// The blocks that it covers.
     pub heights: RangeInclusive<u64>,
+    /// Those that its call named.
+    pub asked: RangeInclusive<u64>,
     pub logs: Logs,
     /// The blocks between its first log's and its last's, which no cut at either end can have touched.
     pub inner_heights: std::ops::Range<u64>,
@@ -174,7 +176,7 @@ impl Asker<'_> {
                     retries.wait_for_smaller(fault).await?;
                 }
             } else if size > 1 && (fault.may_be_size() && !(fault.is_internal && retries.is_first())) {
-                refusal = Some(Refusal { size, asked_at: refusal.map_or(asked_at, |first| first.asked_at) });
+                refusal = Some(Refusal::after(refusal, size, asked_at, fault.stated_span(from, to)));
                 blocks = client.limits.lock().span_blocks.after_refusal(size, fault.stated_span(from, to));
             } else if fault.kind == Kind::TooManyResults {
                 return Err(fault);
@@ -184,6 +186,26 @@ impl Asker<'_> {
                     self.habits.window.refused(size, &[]);
                 }
                 return Err(fault);
+            }
+        }
+    }
+
+    /// How many of the query's logs the block at `height` has when just the blocks `asked` are asked about.
+    pub async fn count_again(
+        &self,
+        query: &LogQuery,
+        asked: &RangeInclusive<u64>,
+        height: u64,
+    ) -> Result<usize, Fault> {
+        let scope = json!({"fromBlock": hex(*asked.start()), "toBlock": hex(*asked.end())});
+        let mut retries = Retries::new(&self.node.client);
+        loop {
+            match self.node.try_logs(query, scope.clone(), asked.clone(), SINGLE_BLOCK_ANSWER_BYTES).await {
+                Ok(answer) => {
+                    let logs = answer.logs.blocks.get(&height).into_iter().flat_map(|block| block.logs());
+                    return Ok(logs.filter(|log| self.query.selector.matches(log)).count());
+                }
+                Err(fault) => retries.wait(fault).await?,
             }
         }
     }
@@ -289,7 +311,13 @@ impl Asker<'_> {
         })?;
         let logs = Logs { blocks: logs.map(|logs| (height, logs)).into_iter().collect() };
         let size = AnswerSize { blocks: 1, logs: logs.count(), bytes: logs.size_bytes() * 3 };
-        Ok(Account { heights: height..=height, logs, inner_heights: height..height + 1, size })
+        Ok(Account {
+            heights: height..=height,
+            asked: height..=height,
+            logs,
+            inner_heights: height..height + 1,
+            size,
+        })
     }
 
     pub fn is_near_tip(&self, height: u64) -> bool {
@@ -302,5 +330,5 @@ fn account(heights: RangeInclusive<u64>, asked: &RangeInclusive<u64>, answer: Lo
     let inner_heights = logs.extent().map_or(0..0, |(head, tail)| head + 1..tail);
     logs.retain_heights(&heights);
     let size = AnswerSize { blocks: asked.end() - asked.start() + 1, logs: length, bytes };
-    Account { heights, logs, inner_heights, size }
+    Account { heights, asked: asked.clone(), logs, inner_heights, size }
 }

@@ -27,8 +27,9 @@ impl Asker<'_> {
         if self.strictness == Strictness::Receipts {
             return self.read_receipts(logs, headers).await;
         }
-        let lag_blocks =
-            self.node.credit.lock().lag_seen().map_or(0, |blocks| blocks * 2).max(USUAL_LAG_BLOCKS);
+        // A caught node's silence has been asked about often enough to allow for a backend that lags.
+        let lag_seen = self.node.credit.lock().lag_seen().filter(|_| self.strictness == Strictness::Usual);
+        let lag_blocks = lag_seen.map_or(0, |blocks| blocks * 2).max(USUAL_LAG_BLOCKS);
         let is_linked = |header: &BlockHeader| header.height >= self.view.first_linked_height();
         let silent = headers.iter().filter(|header| !logs.blocks.contains_key(&header.height));
         let mut hints = Vec::from_iter(silent.map(|header| (self.query.hint(header), *header)));
@@ -69,17 +70,31 @@ impl Asker<'_> {
 
     /// Fails, with the node caught, if a block has logs of the query after all.
     pub async fn expect_silence(&self, header: &BlockHeader) -> Result<(), Fault> {
-        let every_log = self.node.every_log_by_range(header).await?;
         let is_wanted = |logs: &BlockLogs| logs.logs().any(|log| self.query.selector.matches(&log));
-        let has_logs = match every_log {
-            Some(logs) if is_wanted(&logs) => true,
-            // Other logs explain the bloom.
-            Some(_) if self.strictness == Strictness::Usual => false,
-            None if header.has_transactions == Some(false) || header.bloom == Some([0xff; 256]) => false,
-            None if self.query.hint(header) < Hint::Likely && header.has_transactions.is_none() => false,
-            _ => self.node.receipts(header).await?.flatten().is_some_and(|logs| is_wanted(&logs)),
+        let is_likely = self.query.hint(header) == Hint::Likely;
+        let every_log = self.node.every_log_if_allowed(header).await?;
+        let needs_receipts = match &every_log {
+            Some(Some(logs)) if is_wanted(logs) => return Err(self.was_short_every_time(header.height)),
+            _ if header.has_transactions == Some(false) || header.bloom == Some([0xff; 256]) => false,
+            // Other logs explain the bloom, unless it has been caught.
+            Some(Some(_)) | None => self.strictness > Strictness::Usual,
+            // Its bloom says that the block has logs of some kind.
+            Some(None) => {
+                is_likely || (header.has_transactions.is_some() && !self.node.credit.lock().has_idle_blooms)
+            }
         };
-        if has_logs { Err(self.was_short_every_time(header.height)) } else { Ok(()) }
+        if !needs_receipts {
+            return Ok(());
+        }
+        match self.node.receipts(header).await? {
+            Some(Some(logs)) if is_wanted(&logs) => Err(self.was_short_every_time(header.height)),
+            None if is_likely && matches!(every_log, Some(None)) => Err(self.node.lacks_receipts(header)),
+            Some(Some(_)) => Ok(()),
+            Some(None) | None => {
+                self.node.credit.lock().has_idle_blooms = true;
+                Ok(())
+            }
+        }
     }
 
     /// The longest account of a block by its hash, and the length of that answer. It is asked once, or `twice` side by

@@ -6,12 +6,18 @@ use super::{
     logs::{BlockLogs, Logs},
     node::{Node, hex},
     query::LogQuery,
-    wire::{BlockHeader, Unusable, WireLog},
+    reply::Answer,
+    wire::{BlockHeader, Unusable, WireLog, WireReceipt},
 };
 use crate::Selector;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, time::Duration};
+use tokio::time::Instant;
+
+/// Once a meter has refused a block's receipts this many times, those of each transaction are read for a while.
+const MOST_SLOW_DOWNS_OF_RECEIPTS: u32 = 3;
+const RECEIPTS_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 /// One answer of `eth_getLogs`.
 pub(super) struct LogsAnswer {
@@ -20,6 +26,14 @@ pub(super) struct LogsAnswer {
     /// How many it had in all.
     pub length: usize,
     pub bytes: usize,
+}
+
+/// What `eth_getBlockReceipts` gave.
+enum BlockReceipts {
+    /// Their logs, if they have any.
+    Given(Option<BlockLogs>),
+    Missing,
+    Refused,
 }
 
 #[derive(Deserialize)]
@@ -43,7 +57,7 @@ impl Node {
         heights: RangeInclusive<u64>,
         most_bytes: usize,
     ) -> Result<LogsAnswer, Fault> {
-        let read = |answer: &super::reply::Answer<'_>| {
+        let read = |answer: &Answer<'_>| {
             let plain = answer.plain_result::<Vec<WireLog<'_>>>();
             let plain = plain
                 .and_then(|logs| Some((logs.len(), Logs::of(logs, |log| query.selector.matches(log)).ok()?)));
@@ -121,15 +135,24 @@ impl Node {
         }
     }
 
-    /// Every log of a block, in one answer that nothing checks. `None` if it gives none, or refuses such a question.
-    pub async fn every_log_by_range(&self, header: &BlockHeader) -> Result<Option<BlockLogs>, Fault> {
+    /// Every log of a block, if it has any, in one answer that nothing checks; or `None` if the node will not answer
+    /// a question with no filter.
+    pub async fn every_log_if_allowed(
+        &self,
+        header: &BlockHeader,
+    ) -> Result<Option<Option<BlockLogs>>, Fault> {
         let scope = json!({"fromBlock": hex(header.height), "toBlock": hex(header.height)});
         match self.block_logs(&LogQuery::everything(), scope, header).await {
-            Err(fault) if fault.may_be_size() || matches!(fault.kind, Kind::Denied | Kind::Unproven) => {
-                Ok(None)
-            }
-            answer => Ok(answer?.0),
+            Ok((logs, _)) => Ok(Some(logs)),
+            Err(fault) if matches!(fault.kind, Kind::Forked | Kind::SlowDown(_)) => Err(fault),
+            // If that was an outage, the next call meets it too.
+            Err(_) => Ok(None),
         }
+    }
+
+    /// The same, with a refusal taken as no logs.
+    pub async fn every_log_by_range(&self, header: &BlockHeader) -> Result<Option<BlockLogs>, Fault> {
+        Ok(self.every_log_if_allowed(header).await?.flatten())
     }
 
     /// The logs of `selector` in a block's receipts, which the node must have.
@@ -142,13 +165,15 @@ impl Node {
             if self.header(header.height).await?.hash != header.hash {
                 return Err(Fault::forked());
             }
-            let what = format!(
-                "has no receipts for block {}, so its logs cannot be known to be whole",
-                header.height
-            );
-            return Err(self.fault(Kind::Unproven, &what).advising("Use another endpoint"));
+            return Err(self.lacks_receipts(header));
         };
         Ok(every_log.and_then(|logs| logs.select(|log| selector.matches(log))))
+    }
+
+    pub fn lacks_receipts(&self, header: &BlockHeader) -> Fault {
+        let what =
+            format!("has no receipts for block {}, so its logs cannot be known to be whole", header.height);
+        self.fault(Kind::Unproven, &what).advising("Use another endpoint")
     }
 
     /// Every log in a block's receipts, if it has any; or `None` if the node has no way to give those.
@@ -156,21 +181,19 @@ impl Node {
         if header.is_null_round() {
             return Ok(Some(None));
         }
-        let read = |result: &RawValue| self.read_receipts::<Vec<Receipt>>(result);
         let mut has_method = false;
         for block in [json!(header.hash), hex(header.height)] {
-            match self.client.call_unless_denied("eth_getBlockReceipts", &json!([block]), read).await {
-                // A plan that lacks the method may say so as if the key were wrong, or its meter never let it through.
-                Err(fault) if fault.is_denial() || matches!(fault.kind, Kind::SlowDown(_)) => {}
-                Err(fault) => return Err(fault),
-                Ok(Some(receipts)) if !receipts.is_empty() || header.has_transactions != Some(true) => {
-                    let logs = self.logs_of(receipts, header)?;
-                    // By number, a block with no logs may be another branch's.
-                    if logs.is_some() || block == json!(header.hash) || header.bloom == Some([0; 256]) {
-                        return Ok(Some(logs));
-                    }
+            let is_by_hash = block == json!(header.hash);
+            match self.block_receipts(block, header).await? {
+                BlockReceipts::Refused => {}
+                BlockReceipts::Missing => has_method = true,
+                // By number, a block with no logs may be another branch's.
+                BlockReceipts::Given(None)
+                    if !is_by_hash && self.header(header.height).await?.hash != header.hash =>
+                {
+                    return Err(Fault::forked());
                 }
-                Ok(_) => has_method = true,
+                BlockReceipts::Given(logs) => return Ok(Some(logs)),
             }
         }
         let Some(receipts) = self.receipts_one_by_one(header).await? else { return Ok(None) };
@@ -179,6 +202,48 @@ impl Node {
             return Ok(None);
         }
         self.logs_of(receipts, header).map(Some)
+    }
+
+    async fn block_receipts(&self, block: Value, header: &BlockHeader) -> Result<BlockReceipts, Fault> {
+        if self.receipts_refused_at.lock().is_some_and(|at| at.elapsed() < RECEIPTS_RETRY_AFTER) {
+            return Ok(BlockReceipts::Refused);
+        }
+        let read = |answer: &Answer<'_>| {
+            let Some(list) = answer.result()? else { return Ok(BlockReceipts::Missing) };
+            if list.get().trim_matches(['[', ']', ' ']).is_empty() && header.has_transactions == Some(true) {
+                return Ok(BlockReceipts::Missing);
+            }
+            let plain = serde_json::from_str::<Vec<WireReceipt<'_>>>(list.get()).ok().and_then(|receipts| {
+                Logs::of(receipts.into_iter().flat_map(|receipt| receipt.logs).collect(), |_| true).ok()
+            });
+            match plain {
+                Some(logs) => logs_of_block(logs, header),
+                None => self.logs_of(self.read_receipts(list)?, header),
+            }
+            .map(BlockReceipts::Given)
+        };
+        let params = json!([block]);
+        let mut retries = Retries::new(&self.client);
+        loop {
+            let fault = match self
+                .client
+                .try_call("eth_getBlockReceipts", &params, SINGLE_BLOCK_ANSWER_BYTES, read)
+                .await
+            {
+                Err(fault) => fault,
+                receipts => return receipts,
+            };
+            // A meter may never hold enough for so dear a call.
+            if matches!(fault.kind, Kind::SlowDown(_)) && retries.slow_downs == MOST_SLOW_DOWNS_OF_RECEIPTS {
+                *self.receipts_refused_at.lock() = Some(Instant::now());
+                return Ok(BlockReceipts::Refused);
+            }
+            // A plan that lacks the method may say so as if the key were wrong.
+            if fault.is_denial() {
+                return Ok(BlockReceipts::Refused);
+            }
+            retries.wait(fault).await?;
+        }
     }
 
     async fn receipts_one_by_one(&self, header: &BlockHeader) -> Result<Option<Vec<Receipt>>, Fault> {
@@ -231,10 +296,13 @@ impl Node {
     fn logs_of(&self, receipts: Vec<Receipt>, header: &BlockHeader) -> Result<Option<BlockLogs>, Fault> {
         let logs = Vec::from_iter(receipts.into_iter().flat_map(|receipt| receipt.logs.unwrap_or_default()));
         let logs = Logs::of_json(&logs, &(0..=u64::MAX), &Selector::default());
-        let mut logs = logs.map_err(|cause| self.unusable(cause))?;
-        if logs.blocks.values().any(|block| block.id() != header.id()) {
-            return Err(Fault::forked());
-        }
-        Ok(logs.blocks.remove(&header.height))
+        logs_of_block(logs.map_err(|cause| self.unusable(cause))?, header)
     }
+}
+
+fn logs_of_block(mut logs: Logs, header: &BlockHeader) -> Result<Option<BlockLogs>, Fault> {
+    if logs.blocks.values().any(|block| block.id() != header.id()) {
+        return Err(Fault::forked());
+    }
+    Ok(logs.blocks.remove(&header.height))
 }

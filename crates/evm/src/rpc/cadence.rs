@@ -265,7 +265,7 @@ mod tests {
                 (2, 2000, 100, 1.5),
                 (1, 1000, 50, 1.5),
                 // Headers that tell nothing, or the wrong thing.
-                (0, 5000, 0, 2.6),
+                (0, 4000, 0, 1.6),
                 (12, 2000, 0, 1.6),
             ] {
                 let (polls, median_ms, longest_ms) =

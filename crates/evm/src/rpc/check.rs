@@ -8,7 +8,8 @@ use super::{
     client::units_of,
     credit::Strictness,
     fault::{Fault, Kind},
-    logs::Logs,
+    logs::{BlockLogs, Logs},
+    query::LogQuery,
 };
 use counterfoil_core::{Batch, BlockRef};
 use std::{collections::BTreeSet, ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
@@ -23,6 +24,9 @@ const PAGE_SECONDS: f64 = 1.5;
 /// Rather than fetch more than this of believed logs again, a second asking takes another call.
 const MOST_BYTES_ASKED_AGAIN: usize = 256 << 10;
 
+/// A call of `eth_getLogs`.
+type Call<'a> = (&'a LogQuery, RangeInclusive<u64>);
+
 /// The logs of one query in some blocks.
 #[derive(Default)]
 pub(super) struct Found {
@@ -35,6 +39,8 @@ pub(super) struct Found {
     pub was_disputed: bool,
     /// The blocks whose logs are believed without asking again.
     believed: BTreeSet<u64>,
+    /// The blocks that each call of the first asking covers, and those that it named.
+    calls: Vec<(RangeInclusive<u64>, RangeInclusive<u64>)>,
     widest_call_blocks: u64,
 }
 
@@ -54,10 +60,10 @@ impl Asker<'_> {
     ) -> Result<Found, Fault> {
         let mut found = Found::default();
         let mut next = first;
-        let mut calls = 0;
         let most_calls = 2 * calls_per_page(self.node);
         while next <= last
-            && !(may_end_early && (calls == most_calls || found.logs.size_bytes() >= PAGE_BYTES))
+            && !(may_end_early
+                && (found.calls.len() as u64 == most_calls || found.logs.size_bytes() >= PAGE_BYTES))
         {
             let account = match self.ask(self.query, next, last, margins).await {
                 // What has come is kept. If the fault lasts, the next page meets it.
@@ -66,7 +72,7 @@ impl Asker<'_> {
             };
             self.learn_window(&account);
             next = account.heights.end() + 1;
-            calls += 1;
+            found.calls.push((account.heights.clone(), account.asked.clone()));
             found.widest_call_blocks = found.widest_call_blocks.max(account.size.blocks);
             found
                 .believed
@@ -144,9 +150,10 @@ impl Asker<'_> {
                 let last = shift
                     .take_if(|_| is_like_first_asking)
                     .map_or(*stretch.end(), |shift| (from + shift - 1).min(*stretch.end()));
+                let was_wide = !self.habits.skips_wide_question;
                 let account = self.ask_in_other_words(from, last).await.map_err(|fault| (from, fault))?;
                 next = account.heights.end() + 1;
-                self.compare(found, account).map_err(|fault| (from, fault))?;
+                self.compare(found, account, was_wide).await.map_err(|fault| (from, fault))?;
             }
         }
         Ok(())
@@ -173,13 +180,20 @@ impl Asker<'_> {
     }
 
     /// Keeps the longer account of each block, and holds any difference against the node.
-    fn compare(&mut self, found: &mut Found, mut account: Account) -> Result<(), Fault> {
+    async fn compare(
+        &mut self,
+        found: &mut Found,
+        mut account: Account,
+        was_wide: bool,
+    ) -> Result<(), Fault> {
         let had = found.logs.blocks.range(account.heights.clone()).map(|(height, _)| *height);
         let heights = BTreeSet::from_iter(had.chain(account.logs.blocks.keys().copied()));
         let witness = account.logs.blocks.values().next_back().map(|block| block.id());
         let mut first_difference = None;
         for height in &heights {
             let new = account.logs.blocks.remove(height);
+            let counts =
+                [found.logs.blocks.get(height), new.as_ref()].map(|logs| logs.map_or(0, BlockLogs::count));
             match (found.logs.blocks.get(height), new) {
                 (Some(old), Some(new)) if old.id() != new.id() => {
                     self.node.saw_backend_at(*height);
@@ -196,16 +210,49 @@ impl Asker<'_> {
                 }
                 _ => {}
             }
-            first_difference.get_or_insert(*height);
+            first_difference.get_or_insert((*height, counts));
             found.was_disputed = true;
         }
-        let Some(height) = first_difference.filter(|height| !self.is_near_tip(*height)) else {
+        let Some((height, [had, has])) = first_difference.filter(|(height, _)| !self.is_near_tip(*height))
+        else {
             if !heights.is_empty() {
                 self.node.credit.lock().count_answer(false);
             }
             return Ok(());
         };
+        let first_call = found.calls.iter().find(|(heights, _)| heights.contains(&height));
+        let first_asked = first_call.map_or(account.asked.clone(), |(_, asked)| asked.clone());
+        let wide = self.query.without_topics().filter(|_| was_wide);
+        let mut calls = [(self.query, first_asked), (wide.as_ref().unwrap_or(self.query), account.asked)];
+        if has < had {
+            calls.reverse();
+        }
+        if self.is_always_short(&calls[0], &calls[1], height, had.max(has)).await? {
+            return Err(self.escalate(Strictness::Repeated, height));
+        }
         self.was_short(height)
+    }
+
+    /// Whether the `short` call never gives the `count` logs of the block at `height`, while the `whole` one does. Asking
+    /// again is then no use.
+    async fn is_always_short(
+        &self,
+        short: &Call<'_>,
+        whole: &Call<'_>,
+        height: u64,
+        count: usize,
+    ) -> Result<bool, Fault> {
+        let askings = self.node.credit.lock().askings();
+        for asking in 0..askings {
+            // If both fail now, it is a spell that will pass.
+            if asking == askings / 2 && self.count_again(whole.0, &whole.1, height).await? < count {
+                return Ok(false);
+            }
+            if self.count_again(short.0, &short.1, height).await? >= count {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Hears that one of two answers about the block at `height` was short.
@@ -223,7 +270,12 @@ impl Asker<'_> {
 
     /// Hears that the block at `height` has logs which every asking left out.
     pub fn was_short_every_time(&self, height: u64) -> Fault {
-        let strictness = match self.strictness {
+        self.escalate(Strictness::Usual, height)
+    }
+
+    /// Has the node checked more strictly than now, and than `failed`.
+    fn escalate(&self, failed: Strictness, height: u64) -> Fault {
+        let strictness = match self.strictness.max(failed) {
             Strictness::Usual => Strictness::Repeated,
             Strictness::Repeated if !self.query.is_plain() => Strictness::Plain,
             _ => Strictness::Receipts,

@@ -32,6 +32,7 @@ const WAITS_MS: [u64; 4] = [50, 100, 300, 600];
 const LONGEST_QUIET_WAIT: Duration = Duration::from_secs(2);
 /// Long enough to outlast a quota for each minute.
 const LONGEST_PATIENT_WAIT: Duration = Duration::from_secs(130);
+const MOST_UNLUCKY_TRIES: usize = 12;
 const MOST_SLOW_DOWNS: u32 = 24;
 
 tokio::task_local! {
@@ -56,6 +57,8 @@ pub(super) struct Client {
     pub socket: Option<Socket>,
     timeout: Duration,
     next_id: AtomicU64,
+    /// How many calls have had a result.
+    results: AtomicU64,
     /// Since when every call has been told to slow down, and in what words.
     throttled: Mutex<Option<(Instant, Fault)>>,
 }
@@ -89,6 +92,7 @@ impl Client {
             socket: as_http.is_some().then(|| Socket::new(endpoint.clone(), news)),
             timeout,
             next_id: 1.into(),
+            results: 0.into(),
             throttled: Mutex::default(),
         })
     }
@@ -228,8 +232,7 @@ impl Client {
                     Kind::SlowDown(_) | Kind::Pruned | Kind::UnknownBlock | Kind::Unproven
                 )
             {
-                let refusal =
-                    Refusal { size, asked_at: shrunk.map_or(asked_at, |(first, _)| first.asked_at) };
+                let refusal = Refusal::after(shrunk.map(|(refusal, _)| refusal), size, asked_at, None);
                 shrunk = Some((refusal, self.limits.lock().batch_calls.after_refusal(size, None)));
                 if fault.kind != Kind::TimedOut || asked_at.elapsed() < LONGEST_QUIET_WAIT {
                     continue;
@@ -274,8 +277,8 @@ impl Client {
         let http = self.remote.fetch(request, most_bytes).await.map_err(|trouble| {
             let kind = match trouble {
                 Trouble::TooLarge(_) => Kind::TooManyResults,
-                _ if trouble.is_slow_answer() => Kind::TimedOut,
-                _ => Kind::Broken,
+                Trouble::TimedOut => Kind::TimedOut,
+                Trouble::Transport(_) => Kind::Broken,
             };
             self.fault(kind, &trouble.to_string())
         })?;
@@ -312,6 +315,7 @@ impl Client {
             |fault: &&Option<&Fault>| fault.is_some_and(|fault| matches!(fault.kind, Kind::SlowDown(_)));
         let accepted = faults.len() - faults.iter().filter(is_slow_down).count();
         turn.accepted(accepted as u64);
+        self.results.fetch_add(faults.iter().filter(|fault| fault.is_none()).count() as u64, Relaxed);
         let mut throttled = self.throttled.lock();
         throttled.take_if(|_| accepted > 0);
         // A meter that has run out refuses the rest of a batch. A refusal before a success was mere chance.
@@ -329,12 +333,20 @@ pub(super) struct Retries<'a> {
     client: &'a Client,
     began_at: Instant,
     faults: usize,
+    /// How many results the endpoint had given before the first try.
+    results_before: u64,
     pub slow_downs: u32,
 }
 
 impl<'a> Retries<'a> {
     pub fn new(client: &'a Client) -> Self {
-        Self { client, began_at: Instant::now(), faults: 0, slow_downs: 0 }
+        Self {
+            client,
+            began_at: Instant::now(),
+            faults: 0,
+            results_before: client.results.load(Relaxed),
+            slow_downs: 0,
+        }
     }
 
     pub fn is_first(&self) -> bool {
@@ -364,7 +376,13 @@ impl<'a> Retries<'a> {
             // It has taken long enough that health should hear of it.
             Kind::TimedOut if self.began_at.elapsed() >= self.client.timeout => Err(fault),
             _ => {
-                let Some(wait_ms) = WAITS_MS.get(self.faults) else { return Err(fault) };
+                // While other calls succeed, this one has only met the wrong backends so far.
+                let others = self.client.results.load(Relaxed) - self.results_before;
+                let is_unlucky = others > 2 * self.faults as u64 && self.faults < MOST_UNLUCKY_TRIES;
+                let Some(wait_ms) = WAITS_MS.get(self.faults).or(WAITS_MS.first().filter(|_| is_unlucky))
+                else {
+                    return Err(fault);
+                };
                 self.faults += 1;
                 tokio::time::sleep(Duration::from_millis(*wait_ms)).await;
                 Ok(())

@@ -51,6 +51,8 @@ pub(super) struct Credit {
     pub caps: BTreeSet<usize>,
     /// Whether a block has had a log that its bloom lacks.
     pub has_short_blooms: bool,
+    /// Whether a block with no logs has had a bloom with bits set.
+    pub has_idle_blooms: bool,
     /// The most that a backend has been seen to lag, and when one last was.
     lag: Option<(u64, Instant)>,
 }

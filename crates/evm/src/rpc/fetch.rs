@@ -114,8 +114,7 @@ impl Fetcher {
             };
             match fetched {
                 Err(fault) if size > 1 && matches!(fault.kind, Kind::TooManyAddresses | Kind::Refused) => {
-                    refusal =
-                        Some(Refusal { size, asked_at: refusal.map_or(asked_at, |first| first.asked_at) });
+                    refusal = Some(Refusal::after(refusal, size, asked_at, None));
                     per_call = limits.lock().addresses.after_refusal(size, None);
                 }
                 // What a quiet fast chain could do without is needed to be sure of a log's branch.

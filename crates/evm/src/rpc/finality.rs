@@ -60,6 +60,12 @@ pub(super) enum Tagged {
     Failed(Fault),
 }
 
+impl Tagged {
+    pub fn height(&self) -> Option<u64> {
+        if let Self::Block(block) = self { Some(block.height) } else { None }
+    }
+}
+
 impl Finality {
     /// The newest final block that can be on the branch of `tip`.
     pub fn block_below(&self, tip: &BlockHeader) -> Option<BlockRef> {

@@ -2,12 +2,13 @@
 
 use super::{
     cadence::{Beat, Cadence},
-    credit::Strictness,
+    credit::{Strictness, USUAL_LAG_BLOCKS},
     fault::{Fault, Kind},
     node::Node,
     wire::BlockHeader,
 };
 use counterfoil_core::{BlockRef, Head};
+use futures::future::try_join_all;
 use parking_lot::Mutex;
 use std::{
     sync::Arc,
@@ -23,6 +24,8 @@ const BUSY_TIME: Duration = Duration::from_secs(30);
 const BLOCKS_LINKED_AFTER_A_LOG: u64 = 32;
 /// A tip that is below the last is taken for a lagging backend's this many times in a row.
 const LOWER_TIPS_IGNORED: u32 = 2;
+/// How many times the first tip is asked for, and the most for one that is in doubt.
+const TIP_ASKINGS: (usize, usize) = (4, 12);
 const HEADERS_FOR_CADENCE: u64 = 5;
 
 /// The chain at one moment.
@@ -94,7 +97,11 @@ impl State {
         self.seen = Some((tip, now));
         self.cadence.saw(tip.height, now);
         self.first_height.get_or_insert(tip.height);
-        self.highest = self.highest.max(tip.height);
+        self.highest = if self.highest > tip.height + USUAL_LAG_BLOCKS {
+            tip.height
+        } else {
+            self.highest.max(tip.height)
+        };
     }
 }
 
@@ -229,15 +236,12 @@ impl Node {
         let is_expired = self.tip.state.lock().is_expired;
         // Finality is asked for first, so that the tip which follows descends from it.
         let tagged = if is_expired { Some(self.ask_finalized_tag().await?) } else { None };
-        let tip = self.header_of("latest".into()).await?;
-        let tip = tip.ok_or_else(|| self.fault(Kind::Broken, "has no latest block"))?;
+        let finalized_height = tagged.as_ref().and_then(|tagged| tagged.height());
+        let tip = self.highest_tip(finalized_height).await?;
         if let Some(tagged) = tagged {
             self.settle_finality(tagged, &tip, true).await?;
         }
         self.keep_recent(tip);
-        if !self.is_local() {
-            self.saw_backend_at(tip.height);
-        }
         let is_second_poll = {
             let mut state = self.tip.state.lock();
             let last = state.seen.map(|(last, _)| last);
@@ -258,6 +262,37 @@ impl Node {
             self.learn_cadence(&tip).await;
         }
         Ok(())
+    }
+
+    /// The tip. An answer that is well below what is known is not believed until it has been given several times, and
+    /// nor is the first, since a run that only catches up would end there.
+    async fn highest_tip(&self, finalized_height: Option<u64>) -> Result<BlockHeader, Fault> {
+        let latest = async || {
+            self.header_of("latest".into())
+                .await?
+                .ok_or_else(|| self.fault(Kind::Broken, "has no latest block"))
+        };
+        let last_height = self.tip.state.lock().seen.map(|(last, _)| last.height);
+        let askings = if last_height.is_some() { 1 } else { TIP_ASKINGS.0 };
+        let mut tips = try_join_all((0..askings).map(|_| latest())).await?;
+        loop {
+            let lowest = tips.iter().map(|tip| tip.height).min().unwrap_or(0);
+            let highest = *tips.iter().max_by_key(|tip| tip.height).expect("it was asked at least once");
+            let is_below =
+                |known: Option<u64>| known.is_some_and(|known| highest.height + USUAL_LAG_BLOCKS < known);
+            let are_apart = lowest + USUAL_LAG_BLOCKS < highest.height;
+            let is_in_doubt =
+                is_below(last_height) || is_below(finalized_height) || (are_apart && last_height.is_none());
+            if !is_in_doubt || tips.len() == TIP_ASKINGS.1 {
+                if are_apart {
+                    let known = self.tip.highest();
+                    self.tip.state.lock().highest = known.max(highest.height);
+                    self.saw_backend_at(lowest);
+                }
+                return Ok(highest);
+            }
+            tips.push(latest().await?);
+        }
     }
 
     /// Tells the cadence the times of the newest headers. Without them it only learns more slowly.

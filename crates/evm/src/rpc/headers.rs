@@ -227,7 +227,10 @@ impl Node {
             *self.headers.broken_link.lock() = None;
             return Err(Fault::forked());
         }
-        let Some(named) = child.parent_hash else { return Ok(()) };
+        let Some(named) = fresh[1].parent_hash.filter(|named| *named != parent.hash) else {
+            self.headers.recent.lock().entry(child.height).and_modify(|kept| *kept = fresh[1]);
+            return Ok(());
+        };
         // If any backend has the block that it names, there are two branches.
         if parent.height > 0 && self.has_block(named, parent.height).await? {
             *self.headers.broken_link.lock() = None;

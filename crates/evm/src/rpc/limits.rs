@@ -35,15 +35,31 @@ impl Default for Limits {
 /// A size that was refused, where a smaller one was then answered.
 #[derive(Clone, Copy)]
 pub(super) struct Refusal {
-    pub size: u64,
+    size: u64,
     /// When the first refused request was sent.
-    pub asked_at: Instant,
+    asked_at: Instant,
+    /// The limit that the provider's words gave.
+    stated: Option<u64>,
+}
+
+impl Refusal {
+    /// The refusal of `size`, in a run of tries that may have had an `earlier` one.
+    pub fn after(earlier: Option<Self>, size: u64, asked_at: Instant, stated: Option<u64>) -> Self {
+        Self { size, asked_at: earlier.map_or(asked_at, |earlier| earlier.asked_at), stated }
+    }
+
+    /// The least size that is known to be too much, now that `answered` has worked.
+    fn least_refused(&self, answered: u64) -> u64 {
+        if self.stated == Some(answered) { answered + 1 } else { self.size }
+    }
 }
 
 /// The most of something that an endpoint takes in one request.
 pub(super) struct Limit {
     ceiling: u64,
     believed: u64,
+    /// The least size above that which was refused.
+    refused: Option<u64>,
     /// A single refusal, which may have been a passing fault: its size, the size that worked, and when that did.
     suspected: Option<(u64, u64, Instant)>,
     calls_at_limit: u32,
@@ -55,6 +71,7 @@ impl Limit {
         Self {
             ceiling,
             believed: ceiling,
+            refused: None,
             suspected: None,
             calls_at_limit: 0,
             calls_before_probe: CALLS_BEFORE_PROBE.0,
@@ -69,9 +86,16 @@ impl Limit {
     pub fn allow(&mut self, wanted: u64) -> u64 {
         if wanted > self.believed && self.calls_at_limit >= self.calls_before_probe {
             self.calls_at_limit = 0;
-            return wanted.min(self.believed * 2).min(self.ceiling);
+            let probe =
+                self.unexplored().map_or(self.believed * 2, |refused| self.believed.midpoint(refused));
+            return wanted.min(probe).min(self.ceiling);
         }
         wanted.min(self.believed)
+    }
+
+    /// The size that was refused, if the true limit may be well between the believed one and that.
+    fn unexplored(&self) -> Option<u64> {
+        self.refused.filter(|refused| *refused > self.believed + 1 + self.believed / 10)
     }
 
     /// What to try after a refusal of `size`, which must be above 1.
@@ -86,17 +110,21 @@ impl Limit {
         match refusal {
             None if size > self.believed => {
                 self.believed = size;
+                self.refused.take_if(|refused| size >= *refused);
                 self.calls_before_probe = CALLS_BEFORE_PROBE.0;
                 self.calls_at_limit = CALLS_BEFORE_PROBE.0;
             }
             None => self.calls_at_limit += u32::from(size > self.believed / 2),
             Some(refusal) if refusal.size > self.believed => {
-                self.calls_before_probe = (self.calls_before_probe * 4).min(CALLS_BEFORE_PROBE.1);
+                let factor = if self.unexplored().is_some() { 1 } else { 4 };
+                self.calls_before_probe = (self.calls_before_probe * factor).min(CALLS_BEFORE_PROBE.1);
+                self.refused = Some(refusal.size.min(self.refused.unwrap_or(u64::MAX)));
             }
             // Requests that were refused side by side are one piece of evidence.
             Some(refusal) => match self.suspected {
                 Some((_, worked, at)) if at <= refusal.asked_at => {
                     self.believed = size.max(worked).min(refusal.size - 1);
+                    self.refused = Some(refusal.least_refused(self.believed));
                     self.suspected = None;
                     self.calls_at_limit = 0;
                 }

@@ -44,6 +44,8 @@ pub(super) struct Node {
     /// The lowest height at which it was probed for pruned logs, and showed no sign of any.
     pub probed_from: AtomicU64,
     pub state_syncs: Mutex<StateSyncs>,
+    /// When its meter last kept refusing a block's receipts.
+    pub receipts_refused_at: Mutex<Option<Instant>>,
     /// Whether a long backfill from it has been warned of.
     pub has_forecast: AtomicBool,
     /// Set by its first answer.
@@ -71,6 +73,7 @@ impl Node {
             held_from: u64::MAX.into(),
             probed_from: u64::MAX.into(),
             state_syncs: Mutex::default(),
+            receipts_refused_at: Mutex::default(),
             has_forecast: false.into(),
             chain_id: OnceLock::new(),
             identity: Default::default(),

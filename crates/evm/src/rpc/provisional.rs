@@ -6,7 +6,7 @@ use super::{
     ask::Asker,
     cadence::Beat,
     credit::{Strictness, USUAL_LAG_BLOCKS},
-    fault::Fault,
+    fault::{Fault, Kind},
     head::View,
     logs::Logs,
     node::Node,
@@ -205,7 +205,14 @@ async fn confirm(run: &[Arc<Unconfirmed>], node: &Node, view: &View) -> Result<(
         let is_more = |(height, (block, count)): &(&u64, &(BlockRef, usize))| {
             read.counts.get(height).is_none_or(|(had, had_count)| had != block || had_count < count)
         };
-        let Some((&height, (block, _))) = found.range(heights).find(is_more) else { continue };
+        let Some((&height, (block, _))) = found.range(heights).find(is_more) else {
+            // An answer that lacks what was delivered is short itself, and confirms nothing.
+            let is_lacking = read.counts.iter().any(|(height, had)| found.get(height) != Some(had));
+            if is_lacking && is_canonical(read.end).await? {
+                return Err(node.fault(Kind::Broken, "left out logs that it had given"));
+            }
+            continue;
+        };
         let what = format!("left out logs of block {height}");
         if read.basis == Basis::Range {
             node.expect_lag(USUAL_LAG_BLOCKS);

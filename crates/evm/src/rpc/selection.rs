@@ -52,7 +52,9 @@ impl Selection {
             }
         }
         let union = Self::new(LogFilter(selectors));
-        let wariest = parts.iter().map(|part| *part.habits.lock()).min_by_key(|habits| habits.window.blocks);
+        // One that has read nothing yet has only a guess.
+        let habits = parts.iter().map(|part| *part.habits.lock());
+        let wariest = habits.min_by_key(|habits| (habits.pages_read == 0, habits.window.blocks));
         *union.habits.lock() = Habits { skips_wide_question: false, ..wariest.unwrap_or_default() };
         union
     }
