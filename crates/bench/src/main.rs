@@ -1,6 +1,7 @@
 //! The benchmarks. Run them with `scripts/bench [NAME...]`, on Linux. Each prints a Markdown table whose
 //! rows were measured side by side.
 
+mod cost;
 mod floors;
 mod http;
 mod index;
@@ -18,13 +19,14 @@ mod undo;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "matrix",
     "floors",
     "envio",
     "shapes",
     "portal",
     "providers",
+    "cost",
     "handler",
     "undo",
     "routes",
@@ -63,6 +65,7 @@ async fn main() {
             "index" => index::run(&[5_000_000, 50_000_000]).await,
             "stacks" => stacks::run().await,
             "portal" => transfers::portal().await,
+            "cost" => cost::run().await,
             "providers" => transfers::providers().await,
             _ => panic!("there is no benchmark `{name}`; there are {NAMES:?} and `soak`"),
         }

@@ -151,7 +151,7 @@ pub async fn portal() {
     }
 }
 
-/// A slow endpoint, the calls that the tip takes, a WebSocket's delay, `verify` and `import`.
+/// A slow endpoint, anvil's WebSocket, `verify` and `import`.
 pub async fn providers() {
     let (workload, mut store) = (Workload::new(400_000).await, Store::start(Kind::Sqlite).await);
     let (node, mut comparison) = (&workload.node, Comparison::new(workload.events));
@@ -184,24 +184,6 @@ pub async fn providers() {
         comparison.add("`import` of the same blocks into an index", workload.time(import).await);
     }
     comparison.print();
-
-    for pipelines in [1, 50] {
-        let content = transfers(1..=PER_BLOCK, ACCOUNTS);
-        let node = Node::start(Chain::new(1).mine(100, &content).clone()).await.expect("a node");
-        let project = config(&format!("rpc = \"{}\"", node.url()), pipelines, &TOKEN.to_string());
-        let _running = project.spawn("run");
-        tokio::time::sleep(Duration::from_secs(3)).await;
-        node.take_calls();
-        for _ in 0..40 {
-            node.change(|chain| _ = chain.mine(1, &content));
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-        project.health("p0", json!({"scanned_height": 140})).await;
-        println!(
-            "Four blocks a second, {pipelines} pipelines: {:.2} calls a block\n",
-            node.take_calls().values().sum::<u64>() as f64 / 40.0
-        );
-    }
 
     let anvil = DevNode::anvil().await;
     let owner = anvil.call("eth_accounts", json!([])).await[0].take();

@@ -6,8 +6,8 @@ use counterfoil::{
     evm::{EvmChain, Log, Rpc, RpcOptions, Selector},
     primitives::{U256, hex},
 };
-use counterfoil_sim::{Node, Recording, TRANSFER_SIGNATURE};
-use counterfoil_testkit::{Kind, Project, Row, Store, eventually, get_json};
+use counterfoil_sim::{Backend, Lie, Node, NodeLimits, Recording, TOKEN, TRANSFER_SIGNATURE};
+use counterfoil_testkit::{Kind, Project, Row, Running, Store, eventually, get_json, seeded};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -86,6 +86,39 @@ pub fn canonical_logs(file: &str) -> Vec<Value> {
 
 pub fn number(hex: &Value) -> U256 {
     hex.as_str().unwrap().parse().unwrap()
+}
+
+#[tokio::test]
+async fn g6_g14_mainnet_reaches_sqlite_exactly_through_a_metered_balancer_that_lags_and_lies() {
+    let runs = ["10785096-10785102", "11880804-11880810", "17173049-17173050-rebuilt"];
+    let lies = [Lie::Empty, Lie::KeepNewest(2), Lie::DropFirstBlock];
+    for (run, lie) in runs.into_iter().flat_map(|run| lies.map(|lie| (run, lie))) {
+        let file = format!("evm/ethereum-{run}.jsonl.gz");
+        let is_wanted = |log: &&Value| {
+            log["address"] == json!(TOKEN)
+                && log["topics"][0].as_str().is_some_and(|topic| topic.starts_with("0xddf252ad"))
+        };
+        let row = |log: &Value| {
+            ["blockNumber", "logIndex", "data"].map(|name| number(&log[name]).to_string()).to_vec()
+        };
+        let expected: Vec<Row> = canonical_logs(&file).iter().filter(is_wanted).map(row).collect();
+        assert!(expected.len() > 2, "{file}");
+
+        let chain = Recording::read(&data(&file)).unwrap().states().pop().unwrap();
+        let first_height = chain.first_height().to_string();
+        let node = Node::start(chain).await.unwrap();
+        node.set_limits(NodeLimits::ALCHEMY_FREE);
+        node.balance(&[(0.2, Backend::Lagging(3)), (0.2, Backend::Lying(lie))], seeded());
+        let store = Store::start(Kind::Sqlite).await;
+        let project = project();
+        // The README's command, but for where it listens and where its rows go.
+        let mut command = project.command(&["run", "--rpc", node.url(), "--from", &first_height]);
+        command.args(["--address", &TOKEN.to_string(), "--event", TRANSFER_SIGNATURE]);
+        command.args(["--listen", &format!("127.0.0.1:{}", project.port), "--sink", &store.sink()]);
+        let running = Running::start(&mut command);
+        store.converge("transfer", "block_number log_index value", expected).await;
+        running.stop().await;
+    }
 }
 
 #[tokio::test]

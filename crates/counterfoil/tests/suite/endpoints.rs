@@ -7,11 +7,11 @@ use crate::{
 };
 use counterfoil::primitives::Address;
 use counterfoil_sim::{Chain, Node, NodeLimits, Reply, TOKEN};
-use counterfoil_testkit::{Kind, seeded};
+use counterfoil_testkit::{Kind, SocketFront, seeded};
 use serde_json::{Value, json};
 use std::{
     sync::{Arc, Mutex},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 fn use_endpoints(scene: &Scene, list: &str) {
@@ -258,4 +258,43 @@ async fn retry_after_is_obeyed() {
     })
     .await;
     assert!((third - first).as_secs() >= 2);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn over_a_websocket_a_new_block_needs_no_call_but_that_for_its_logs() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(100)).await;
+    let node = Arc::new(Node::start(scene.node.chain()).await.unwrap());
+    let front = SocketFront::start(node.clone(), Duration::from_millis(30)).await;
+    use_endpoints(&scene, &format!("\"{}\"", front.url));
+    scene.chain_option("finality_depth = 20");
+    scene.project.edit("poll_interval_ms = 20", "poll_interval_ms = 1_000_000");
+    let _running = scene.follow().await;
+    // The first call with any other method would never be answered.
+    node.intercept(|_, params| params[0].get("blockHash").is_none().then_some(Reply::Hang));
+    for _ in 0..40 {
+        node.change(|chain| _ = chain.mine(1, &busy()));
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+    scene.store.converge_on(&node.chain()).await;
+}
+
+#[tokio::test]
+async fn g12_a_refusal_with_no_id_costs_a_batch_only_the_calls_that_it_stands_for() {
+    let scene = Scene::new(Kind::Sqlite, busy_chain(300)).await;
+    scene.node.set_limits(NodeLimits { stamps_logs: false, ..NodeLimits::default() });
+    let url = scene.node.url().to_owned();
+    let front = axum::Router::new().fallback(move |body: String| async move {
+        let answer =
+            counterfoil_testkit::http().post(&url).body(body).send().await.unwrap().text().await.unwrap();
+        let mut answer: Value = serde_json::from_str(&answer).unwrap();
+        if let Some(reply) = answer.get_mut(2) {
+            *reply = json!({"code": -32005, "message": "Too Many Requests"});
+        }
+        answer.to_string()
+    });
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    use_endpoints(&scene, &format!("\"http://{}\"", listener.local_addr().unwrap()));
+    tokio::spawn(axum::serve(listener, front).into_future());
+    scene.catch_up().await;
+    assert!(scene.node.take_calls()["eth_getBlockByNumber"] < 450);
 }

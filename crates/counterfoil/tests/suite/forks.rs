@@ -193,6 +193,23 @@ async fn g5_a_node_that_lags_on_a_lost_branch_is_no_fork_below_finality() {
     assert_eq!(scene.caught_up().await["rollbacks"], 0);
 }
 
+async fn g5_a_node_that_calls_its_tip_final_is_followed_through_short_forks_only(kind: Kind) {
+    let mut chain = busy_chain(500);
+    chain.finality_depth = Some(0);
+    let scene = Scene::new(kind, chain).await;
+    let running = scene.follow().await;
+    for depth in [1, 40] {
+        scene.fork(depth, depth + 1);
+        scene.caught_up().await;
+    }
+    running.logs("calls its newest block final, and yet has replaced").await;
+    let rows = scene.expected();
+    scene.fork(300, 301);
+    running.finish().await.expect(1, &["had called final", "counterfoil rewind token"]);
+    assert_eq!(scene.store.transfers().await, rows);
+}
+on_sinks!(g5_a_node_that_calls_its_tip_final_is_followed_through_short_forks_only: sql);
+
 #[tokio::test]
 async fn g5_finality_never_falls() {
     let scene = Scene::new(Kind::Sqlite, busy_chain(100)).await;

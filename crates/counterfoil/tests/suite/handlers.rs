@@ -211,6 +211,19 @@ async fn g1_declared_tables_undo_updates_deletes_and_changed_keys(kind: Kind) {
 }
 on_sinks!(g1_declared_tables_undo_updates_deletes_and_changed_keys: Sqlite, Postgres);
 
+#[tokio::test]
+async fn g5_a_handler_follows_a_short_fork_of_a_node_that_calls_its_tip_final() {
+    let mut chain = payments_of_one(100, 1);
+    chain.finality_depth = Some(0);
+    let node = Node::start(chain).await.unwrap();
+    let store = Store::start(Kind::Sqlite).await;
+    for _ in 0..2 {
+        catch_up(&node, Script::new(BALANCES, &["balances"], credit).sink(&store)).await.unwrap();
+        node.change(|chain| _ = chain.orphan(3).mine_empty(4));
+    }
+    assert_eq!(store.query("SELECT total FROM balances").await, [["97"]]);
+}
+
 const BALANCES: &str =
     "CREATE TABLE IF NOT EXISTS balances (account text PRIMARY KEY, total bigint NOT NULL)";
 

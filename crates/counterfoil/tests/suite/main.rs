@@ -16,7 +16,6 @@ macro_rules! on_sinks {
 }
 
 mod abis;
-mod anvil;
 mod archive;
 mod browser;
 mod clickhouse;
@@ -36,6 +35,8 @@ mod handlers;
 mod health;
 mod index;
 mod kills;
+mod local_chains;
+mod mending;
 mod operations;
 mod portal_server;
 mod portal_source;
@@ -43,6 +44,7 @@ mod postgres;
 mod providers;
 mod receipts;
 mod scene;
+mod secrets;
 mod short_answers;
 mod stacks;
 mod stream;

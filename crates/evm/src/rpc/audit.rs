@@ -58,7 +58,7 @@ impl Asker<'_> {
         by_hash: bool,
         by_other_means: bool,
     ) -> Result<Option<BlockLogs>, Fault> {
-        if by_hash && let Some(logs) = self.ask_by_hash(header, false).await?.0 {
+        if by_hash && let Some(logs) = self.ask_by_hash(header, true).await?.0 {
             // Ranges went to a backend that lags, which near the tip is to be expected.
             if !self.is_near_tip(header.height) {
                 self.was_short(header.height)?;

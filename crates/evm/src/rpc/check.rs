@@ -24,6 +24,11 @@ const PAGE_SECONDS: f64 = 1.5;
 /// Rather than fetch more than this of believed logs again, a second asking takes another call.
 const MOST_BYTES_ASKED_AGAIN: usize = 256 << 10;
 
+/// A filter's first pages are asked about once more, since a short history gives few chances to catch a lie.
+const PAGES_ON_TRIAL: u64 = 2;
+/// For answers near the tip that differ as a fork, or a backend that is a moment late, would have them.
+const ASKINGS_IN_A_DISPUTE: u32 = 6;
+
 /// A call of `eth_getLogs`.
 type Call<'a> = (&'a LogQuery, RangeInclusive<u64>);
 
@@ -103,7 +108,7 @@ impl Asker<'_> {
     ) -> Result<Found, Fault> {
         let mut found = self.ask_once(first, last, may_end_early, true).await?;
         let mut asking = 1;
-        while asking < self.askings() {
+        while asking < self.askings_of(&found) {
             // A caught endpoint is asked about everything once more.
             let is_about_all = asking == 1 && self.strictness > Strictness::Usual;
             let stretches =
@@ -121,6 +126,14 @@ impl Asker<'_> {
             asking += 1;
         }
         Ok(found)
+    }
+
+    fn askings_of(&self, found: &Found) -> u32 {
+        match self.strictness {
+            Strictness::Usual if found.was_disputed => ASKINGS_IN_A_DISPUTE,
+            Strictness::Usual if self.habits.pages_read < PAGES_ON_TRIAL => self.askings() + 1,
+            _ => self.askings(),
+        }
     }
 
     pub fn askings(&self) -> u32 {
@@ -190,10 +203,13 @@ impl Asker<'_> {
         let heights = BTreeSet::from_iter(had.chain(account.logs.blocks.keys().copied()));
         let witness = account.logs.blocks.values().next_back().map(|block| block.id());
         let mut first_difference = None;
+        // Up to this block the two answers are of one branch, which both their backends had.
+        let mut last_shared = None;
         for height in &heights {
             let new = account.logs.blocks.remove(height);
             let counts =
                 [found.logs.blocks.get(height), new.as_ref()].map(|logs| logs.map_or(0, BlockLogs::count));
+            last_shared = (!counts.contains(&0)).then_some(*height).or(last_shared);
             match (found.logs.blocks.get(height), new) {
                 (Some(old), Some(new)) if old.id() != new.id() => {
                     self.node.saw_backend_at(*height);
@@ -213,8 +229,8 @@ impl Asker<'_> {
             first_difference.get_or_insert((*height, counts));
             found.was_disputed = true;
         }
-        let Some((height, [had, has])) = first_difference.filter(|(height, _)| !self.is_near_tip(*height))
-        else {
+        let is_a_lie = |height: u64| Some(height) <= last_shared || !self.is_near_tip(height);
+        let Some((height, [had, has])) = first_difference.filter(|(height, _)| is_a_lie(*height)) else {
             if !heights.is_empty() {
                 self.node.credit.lock().count_answer(false);
             }

@@ -87,6 +87,8 @@ impl Unconfirmed {
 #[derive(Default)]
 pub(super) struct Provisional {
     reads: Mutex<Vec<Arc<Unconfirmed>>>,
+    /// The finalized blocks that have been seen, ascending, from the newest that lies below those reads.
+    finals: Mutex<Vec<BlockRef>>,
     /// The confirmation under way, and when it began.
     confirming: Mutex<Option<(AbortOnDropHandle<()>, Instant)>>,
 }
@@ -106,12 +108,19 @@ impl Provisional {
 
     /// `head`, with no unconfirmed block called final.
     pub fn cap(&self, head: Head) -> Head {
-        let reads = self.reads.lock();
-        let lowest = reads.iter().min_by_key(|read| read.first_height);
-        match lowest.filter(|read| head.finalized_height() >= Some(read.first_height)) {
-            Some(read) => Head { finalized: read.anchor, ..head },
-            None => head,
+        let lowest = self.lowest_height();
+        let mut finals = self.finals.lock();
+        let Some(own) = head.finalized else { return head };
+        match finals.binary_search_by_key(&own.height, |block| block.height) {
+            Ok(place) => finals[place] = own,
+            Err(place) => finals.insert(place, own),
         }
+        let confirmed = finals.iter().rposition(|block| {
+            block.height <= own.height && lowest.is_none_or(|lowest| block.height < lowest)
+        });
+        finals.drain(..confirmed.unwrap_or(0));
+        finals.truncate(MOST_UNCONFIRMED);
+        Head { finalized: confirmed.and(finals.first().copied()), ..head }
     }
 
     /// Confirms the older reads if that is due, beside the work.
