@@ -94,6 +94,9 @@ pub struct Span {
     pub end_height: Option<u64>,
     /// Whether to stop at the finalized block rather than at the tip.
     pub finalized_only: bool,
+    /// Whether a block must be confirmed before it is delivered, because others may copy it who would never hear that it
+    /// was mended.
+    pub confirmed_only: bool,
 }
 
 impl Span {

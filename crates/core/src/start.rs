@@ -74,7 +74,13 @@ async fn time_at_or_below<S: Source + ?Sized>(source: &S, first: u64, last: u64)
     let mut blocks = 1u64;
     loop {
         let after = Cursor::starting_at((last + 1).saturating_sub(blocks).max(first));
-        let mut span = Span { after, anchor_is_final: false, end_height: Some(last), finalized_only: false };
+        let mut span = Span {
+            after,
+            anchor_is_final: false,
+            end_height: Some(last),
+            finalized_only: false,
+            confirmed_only: true,
+        };
         let (mut reader, mut time) = (source.read(span), None);
         while span.after.next_height <= last {
             let page = reader.next().await?;

@@ -279,7 +279,8 @@ impl<S: Source + ?Sized> Stream<S> {
     fn span(&self) -> Span {
         let StreamOptions { end_height, finalized_only, .. } = self.options;
         let after = self.trail.cursor();
-        Span { after, anchor_is_final: after.height() <= self.finalized_height(), end_height, finalized_only }
+        let anchor_is_final = after.height() <= self.finalized_height();
+        Span { after, anchor_is_final, end_height, finalized_only, confirmed_only: self.feeds_an_index }
     }
 
     fn finalized_height(&self) -> Option<u64> {

@@ -209,7 +209,13 @@ fn check(index: &Index, snapshot: &Snapshot, model: &Model, filter: &Filter, rng
 
     let (finalized_only, after) = (rng.u8(..4) == 0, Cursor::starting_at(first.height));
     let (mut span, mut paged) = (
-        Span { after, anchor_is_final: false, end_height: Some(end_height - 1), finalized_only },
+        Span {
+            after,
+            anchor_is_final: false,
+            end_height: Some(end_height - 1),
+            finalized_only,
+            confirmed_only: false,
+        },
         Vec::new(),
     );
     loop {

@@ -86,7 +86,7 @@ impl Network {
         );
         fate.note(
             kind,
-            format_args!("{status} from {url} to {:.200}", String::from_utf8_lossy(&body).replace('"', "")),
+            format_args!("{status} from {url} to {:.900}", String::from_utf8_lossy(&body).replace('"', "")),
         );
         fate.pause(fate.pick(&[2, 20, 150])).await;
         if fate.strikes(Trouble::TimeOut) {

@@ -14,7 +14,7 @@ use crate::{
     truth::Truth,
     world::{LONG_HISTORY_BLOCKS, World},
 };
-use counterfoil_core::{Result, Shutdown};
+use counterfoil_core::{Result, Shutdown, State};
 use counterfoil_sinks::Tables;
 use std::{path::Path, sync::Arc, time::Duration};
 use tokio::time::sleep;
@@ -240,9 +240,13 @@ impl Story {
             let sync_failure = stage.sync_failures.lock().values().flatten().next().cloned();
             outcome = match report {
                 _ if sync_failure.is_some() => Err(format!("an archive is stuck: {sync_failure:?}")),
-                Some(report) if report.scanned_height == Some(height) && report.ready => {
+                // The chain stands still now, so one that takes minutes to catch up rightly calls it stalled.
+                Some(report)
+                    if report.scanned_height == Some(height)
+                        && (report.ready || report.state == State::SourceStalled) =>
+                {
                     let verdict = stage.inspector.lock().end(stage.world.layout(), &truth, &config, height);
-                    if verdict.is_ok() || !may_lack_rows(&stage.fate) {
+                    if verdict.is_ok() || (report.ready && !may_lack_rows(&stage.fate)) {
                         return verdict;
                     }
                     verdict

@@ -319,6 +319,7 @@ async fn verify_index(
             anchor_is_final: false,
             end_height: Some(*heights.end()),
             finalized_only: false,
+            confirmed_only: true,
         };
         let (mut reader, mut rows) = (held.read(span), Vec::new());
         while heights.contains(&span.after.next_height) {

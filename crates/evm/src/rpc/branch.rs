@@ -68,12 +68,17 @@ impl Node {
         self.headers.recent.lock().insert(view.tip.height, view.tip);
         let finalized = view.finalized.filter(|block| block.height >= view.first_doubtful_height);
         let past_lost = |block: BlockRef| last + LOST_BRANCH_BLOCKS.max(view.tip.height - block.height);
-        let (top_height, top_hash) = match finalized {
-            Some(block) if block.height > past_lost(block) => (past_lost(block), None),
-            Some(block) if block.height >= last => (block.height, Some(block.hash)),
-            _ => (view.tip.height, Some(view.tip.hash)),
+        let top = match finalized {
+            Some(block) if block.height > past_lost(block) => {
+                // It is asked for afresh, since a node may replace even the blocks that it has called final.
+                let header = self.header(past_lost(block)).await?;
+                self.headers.recent.lock().insert(header.height, header);
+                header.id()
+            }
+            Some(block) if block.height >= last => block,
+            _ => view.tip.id(),
         };
-        let mut branch = self.ancestry(first..=top_height, top_hash).await?;
+        let mut branch = self.ancestry(first..=top.height, top.hash).await?;
         if let Some(finalized) = finalized.filter(|block| block.height < last) {
             self.expect_descent(finalized, &branch, view).await?;
         }
@@ -98,7 +103,7 @@ impl Node {
                 if missing > affordable && self.credit.lock().lag_seen().is_none() {
                     return Ok(());
                 }
-                match self.ancestry(between, Some(branch[0].hash)).await {
+                match self.ancestry(between, branch[0].hash).await {
                     // A plan may serve only the newest blocks.
                     Err(fault) if matches!(fault.kind, Kind::Pruned | Kind::Denied) => return Ok(()),
                     below => below?[0],
@@ -114,20 +119,20 @@ impl Node {
         })
     }
 
-    /// The headers at `heights`, each the parent of the next. The last has `top_hash`, if that is given.
+    /// The headers at `heights`, each the parent of the next. The last has `top_hash`.
     async fn ancestry(
         &self,
         heights: RangeInclusive<u64>,
-        top_hash: Option<BlockHash>,
+        top_hash: BlockHash,
     ) -> Result<Vec<BlockHeader>, Fault> {
         let recent = &self.headers.recent;
         let mut branch = Vec::<BlockHeader>::new();
         // From this height up, the headers have been asked for since this call began.
         let mut fresh_from = u64::MAX;
         for height in heights.clone().rev() {
-            let named = branch.last().map_or(top_hash, |child| self.with_true_parent(*child).parent_hash);
-            let is_usable =
-                |header: &BlockHeader| named.map_or(branch.is_empty(), |named| named == header.hash);
+            let named =
+                branch.last().map_or(Some(top_hash), |child| self.with_true_parent(*child).parent_hash);
+            let is_usable = |header: &BlockHeader| named == Some(header.hash);
             let mut kept = recent.lock().get(&height).copied();
             if height < fresh_from && !kept.as_ref().is_some_and(is_usable) {
                 // Below a block that may have been replaced, any may have been.
@@ -140,15 +145,11 @@ impl Node {
                 kept = recent.lock().get(&height).copied();
             }
             let header = kept.ok_or_else(Fault::forked)?;
-            let link = match branch.last() {
-                _ if named.is_none_or(|named| named == header.hash) => Ok(()),
-                Some(child) => self.expect_link(header.id(), child).await,
-                None => Err(Fault::forked()),
-            };
-            // With no hash to go by, it may be the top that was stale.
-            link.inspect_err(|_| {
-                recent.lock().retain(|at, _| top_hash.is_some() || !(height..=*heights.end()).contains(at))
-            })?;
+            match branch.last() {
+                _ if named.is_none_or(|named| named == header.hash) => {}
+                Some(child) => self.expect_link(header.id(), child).await?,
+                None => return Err(Fault::forked()),
+            }
             branch.push(header);
         }
         Ok(branch.into_iter().rev().map(|header| self.with_true_parent(header)).collect())

@@ -17,6 +17,8 @@ const POLLS_BEFORE_STALL: u32 = 40;
 /// A run stops once every endpoint has refused the same thing for this long, or for the second time if none has ever
 /// answered.
 const REFUSAL_PATIENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3));
+/// One that has answered must also have refused this many times, since a long read may meet a wrong backend by chance.
+const LEAST_REFUSALS: u32 = 5;
 /// A refusal that has not been repeated for this long is forgotten.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(120);
 
@@ -36,6 +38,7 @@ struct Refusing {
     kind: Kind,
     since: Instant,
     last_at: Instant,
+    times: u32,
 }
 
 pub(super) struct Endpoints {
@@ -143,15 +146,18 @@ impl Endpoints {
         refusals.retain(|_, refusing| now - refusing.last_at < REFUSAL_MEMORY);
         let before = refusals.remove(&(place, asked));
         let kind = kind.filter(|kind| matches!(kind, Kind::Pruned | Kind::Denied | Kind::Unproven))?;
-        let since = before.filter(|before| before.kind == kind).map_or(now, |before| before.since);
-        refusals.insert((place, asked), Refusing { kind, since, last_at: now });
+        let before = before.filter(|before| before.kind == kind);
+        let since = before.map_or(now, |before| before.since);
+        let times = before.map_or(0, |before| before.times) + 1;
+        refusals.insert((place, asked), Refusing { kind, since, last_at: now, times });
         let has_answered = self.nodes.iter().any(|node| node.chain_id.get().is_some());
-        let patience = if has_answered { REFUSAL_PATIENCE.0 } else { REFUSAL_PATIENCE.1 };
+        let (patience, least_times) =
+            if has_answered { (REFUSAL_PATIENCE.0, LEAST_REFUSALS) } else { (REFUSAL_PATIENCE.1, 2) };
         let lasting = |place| {
             // One that refuses even to say which chain it is refuses everything.
             let refusing = refusals.get(&(place, asked)).or(refusals.get(&(place, Asked::Identity)))?;
-            let is_lasting = refusing.last_at - refusing.since >= patience || refusing.kind == Kind::Unproven;
-            is_lasting.then_some(refusing.kind)
+            let is_lasting = refusing.last_at - refusing.since >= patience && refusing.times >= least_times;
+            (is_lasting || refusing.kind == Kind::Unproven).then_some(refusing.kind)
         };
         (0..self.nodes.len()).map(lasting).collect()
     }

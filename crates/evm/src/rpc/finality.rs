@@ -175,7 +175,8 @@ impl Node {
         let interval = match beat {
             Beat::Irregular if self.options.finality_depth.is_some() => Duration::ZERO,
             Beat::Irregular => shortest,
-            _ if !is_new_tip => return,
+            // The chain has halted, but the last answer may have come from a backend that lags.
+            _ if !is_new_tip => shortest * 12,
             _ if is_awaited => shortest * turns,
             Beat::Regular(period) => {
                 (period * BLOCKS_PER_FINALITY).min(self.options.poll_interval * 240) * turns

@@ -134,7 +134,7 @@ impl RpcReader {
     }
 
     fn start(&self, order: Order, node: &Arc<Node>, view: View) -> Read {
-        let Order { first, last, selection, is_second, is_finalized_only } = order;
+        let Order { first, last, selection, is_second, is_confirmed_only } = order;
         let provisional = self.chain.provisional.clone();
         let fetcher = Fetcher {
             node: node.clone(),
@@ -145,7 +145,7 @@ impl RpcReader {
             } else {
                 Strictness::Usual
             }),
-            may_be_provisional: !is_second && !is_finalized_only && provisional.has_room(),
+            may_be_provisional: !is_second && !is_confirmed_only && provisional.has_room(),
         };
         let job = Arc::new(Job {
             is_backfill: first + TIP_BLOCKS < view.tip.height,

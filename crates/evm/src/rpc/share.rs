@@ -50,8 +50,8 @@ pub(super) struct Order {
     pub last: u64,
     pub selection: Arc<Selection>,
     pub is_second: bool,
-    /// Whether any of its readers takes final blocks only.
-    pub is_finalized_only: bool,
+    /// Whether any of its readers takes confirmed blocks only, as final ones are.
+    pub is_confirmed_only: bool,
 }
 
 pub(super) struct Member {
@@ -246,8 +246,9 @@ impl State {
             ids = sharers(last);
             selection = union(&mut self.unions, parts(&ids));
         }
-        let is_finalized_only = ids.iter().any(|id| self.members[id].span.finalized_only);
-        Some((Order { first: gap.first, last, selection, is_second, is_finalized_only }, ids))
+        let mut spans = ids.iter().map(|id| self.members[id].span);
+        let is_confirmed_only = spans.any(|span| span.finalized_only || span.confirmed_only);
+        Some((Order { first: gap.first, last, selection, is_second, is_confirmed_only }, ids))
     }
 
     fn awaits_others_to_start(&self) -> bool {

@@ -64,6 +64,7 @@ impl Request<'_> {
             anchor_is_final: self.parent_is_final,
             end_height: self.end_height,
             finalized_only: self.finalized_only,
+            confirmed_only: false,
         }
     }
 }
