@@ -13,9 +13,9 @@ MOST_SEEDS = 3000
 BUGS = [
     (
         "a node's page is not checked against its anchor",
-        "evm/src/rpc/reader.rs",
-        "if !cursor.admits(",
-        "if !BUG && !cursor.admits(",
+        "evm/src/rpc/page.rs",
+        "if let Some(anchor) = span.after.anchor() {",
+        "if let Some(anchor) = span.after.anchor().filter(|_| !BUG) {",
     ),
     (
         "an index's page is not checked against its anchor",
@@ -72,10 +72,10 @@ BUGS = [
         "if BUG || height >= end_height",
     ),
     (
-        "a lagging backend's short answer is believed",
-        "evm/src/rpc/receipts.rs",
-        "if headers.is_empty() {",
-        "if BUG || headers.is_empty() {",
+        "silence and the ends of an answer are believed at the first asking",
+        "evm/src/rpc/check.rs",
+        "while asking < self.askings_of(&found) {",
+        "while !BUG && asking < self.askings_of(&found) {",
     ),
     (
         "a push is acknowledged and not stored",

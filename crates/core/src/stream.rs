@@ -59,6 +59,8 @@ pub struct Stream<S: Source + ?Sized> {
     puts_off_rechecks: bool,
     /// Whether others follow the chain through the consumer, and so must be told when its blocks change in place.
     feeds_an_index: bool,
+    /// Whether a node that calls its newest block final is taken at its word.
+    believes_a_final_tip: bool,
     /// The head that came with the last step, if that was a page.
     head: Option<Head>,
     /// The limit when the stream began, so that `once` ends even on a chain faster than its sink.
@@ -93,6 +95,7 @@ impl<S: Source + ?Sized> Stream<S> {
             mender: Mender::new(&mut trail, health.clone()),
             puts_off_rechecks: false,
             feeds_an_index: false,
+            believes_a_final_tip: options.finalized_only,
             source,
             options,
             trail,
@@ -121,8 +124,14 @@ impl<S: Source + ?Sized> Stream<S> {
         Self { puts_off_rechecks, ..self }
     }
 
+    /// An index's own finality is that of its consumers, some of which take nothing else, so none is held back.
     pub(crate) fn feeding_an_index(self, feeds_an_index: bool) -> Self {
-        Self { feeds_an_index, ..self }
+        Self { feeds_an_index, believes_a_final_tip: self.believes_a_final_tip || feeds_an_index, ..self }
+    }
+
+    /// For a reading of blocks whose finality another stream has already judged.
+    pub(crate) fn believing_a_final_tip(self) -> Self {
+        Self { believes_a_final_tip: true, ..self }
     }
 
     pub(crate) fn source(&self) -> &S {
@@ -305,8 +314,7 @@ impl<S: Source + ?Sized> Stream<S> {
         }
         self.head = Some(page.head);
         self.conflict = None;
-        // An index's own finality is that of its consumers, some of which take nothing else.
-        if trust.calls_tip_final && !self.options.finalized_only && !self.feeds_an_index {
+        if trust.calls_tip_final && !self.believes_a_final_tip {
             let final_height = page.head.tip_height.saturating_sub(BLOCKS_NOT_BELIEVED_FINAL);
             self.trail.advance_with_finality_up_to(&page, final_height);
             page.head.finalized = self.trail.finalized();

@@ -73,6 +73,17 @@ async fn report_35_a_new_table_backfills_alone_while_the_others_follow_the_tip(k
 }
 on_sinks!(report_35_a_new_table_backfills_alone_while_the_others_follow_the_tip: all);
 
+#[tokio::test]
+async fn a_table_is_backfilled_from_a_node_that_calls_its_tip_final() {
+    let dex = Exchange::new(Kind::Sqlite, 60).await;
+    dex.node.change(|chain| chain.finality_depth = Some(0));
+    dex.project.edit("[pipelines.dex]\n", "[pipelines.dex]\nstart_height = 40\n");
+    dex.project.succeed("run --once").await;
+    dex.project.append(&(transfers_section() + "start_height = 0\n"));
+    dex.project.succeed("run --once").await;
+    assert_eq!(dex.store.transfers().await, transfer_rows(&dex.node.chain()));
+}
+
 async fn report_30_an_earlier_start_and_a_second_parent_equal_a_cold_run_through_kills(kind: Kind) {
     let (dex, mut rng) = (Exchange::new(kind, 1500).await, seeded());
     dex.node.set_limits(counterfoil_sim::NodeLimits {

@@ -120,18 +120,7 @@ impl Client {
         params: &Value,
         read: impl Fn(&RawValue) -> Result<T, Fault>,
     ) -> Outcome<T> {
-        let mut retries = Retries::new(self);
-        loop {
-            match self
-                .try_call(method, params, SINGLE_BLOCK_ANSWER_BYTES, |answer| {
-                    answer.result()?.map(&read).transpose()
-                })
-                .await
-            {
-                Err(fault) => retries.wait(fault).await?,
-                outcome => return outcome,
-            }
-        }
+        self.call_until(method, params, read, |_| false).await
     }
 
     /// The same, but a refusal in words is given back at once, where it is as likely as not.
@@ -141,15 +130,21 @@ impl Client {
         params: &Value,
         read: impl Fn(&RawValue) -> Result<T, Fault>,
     ) -> Outcome<T> {
+        self.call_until(method, params, read, Fault::is_denial).await
+    }
+
+    async fn call_until<T>(
+        &self,
+        method: &'static str,
+        params: &Value,
+        read: impl Fn(&RawValue) -> Result<T, Fault>,
+        is_last: fn(&Fault) -> bool,
+    ) -> Outcome<T> {
+        let read = |answer: &Answer<'_>| answer.result()?.map(&read).transpose();
         let mut retries = Retries::new(self);
         loop {
-            match self
-                .try_call(method, params, SINGLE_BLOCK_ANSWER_BYTES, |answer| {
-                    answer.result()?.map(&read).transpose()
-                })
-                .await
-            {
-                Err(fault) if !fault.is_denial() => retries.wait(fault).await?,
+            match self.try_call(method, params, SINGLE_BLOCK_ANSWER_BYTES, read).await {
+                Err(fault) if !is_last(&fault) => retries.wait(fault).await?,
                 outcome => return outcome,
             }
         }
