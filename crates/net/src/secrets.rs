@@ -37,9 +37,12 @@ impl Secrets {
     }
 
     pub fn add(&mut self, secret: &str) {
-        let secret = secret.trim_end_matches('=').to_ascii_lowercase();
-        if !secret.is_empty() && !self.0.contains(&secret) {
-            self.0.push(secret);
+        let secret = secret.trim_end_matches('=');
+        let encoded = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect::<String>();
+        for form in [secret, &encoded].map(str::to_ascii_lowercase) {
+            if !form.is_empty() && !self.0.contains(&form) {
+                self.0.push(form);
+            }
         }
     }
 
@@ -92,7 +95,9 @@ mod tests {
         let url = "https://ann:p%40ss@host/1/v2/abc1234?key=k9&long=0123456789abcdefghij";
         let mut secrets = Secrets::of(&url.parse().unwrap());
         secrets.add_header("Basic Ym9iOmh1bnRlcg==");
+        secrets.add_header("AbCdEfGh/IjKlMn+OpQr==");
         for (said, shown) in [
+            ("AbCdEfGh%2FIjKlMn%2BOpQr%3D%3D", "***%3D%3D"),
             ("Basic YW5uOnBAc3M= is wrong", "Basic ***= is wrong"),
             ("ann:p@ss, p%40ss", "***:***, ***"),
             ("no key ABC1234, or_abc1234x", "no key ***, or_***x"),

@@ -30,7 +30,7 @@ fn is_final(truth: &Truth, block: Option<BlockRef>) -> Verdict {
 }
 
 /// An index holds every record of one branch, and no other.
-pub fn index(index: &Index, truth: &Truth, fate: &Fate) -> Verdict {
+pub fn index(index: &Index, truth: &Truth) -> Verdict {
     let Ok(snapshot) = index.snapshot() else { return Ok(()) };
     let Some(height) = snapshot.heights.clone().next_back() else { return Ok(()) };
     let parent_hash = match snapshot.hash_at(height) {
@@ -40,9 +40,7 @@ pub fn index(index: &Index, truth: &Truth, fate: &Fate) -> Verdict {
     };
     let branch = truth.before(counterfoil_core::Cursor { next_height: height + 1, parent_hash })?;
     let records: u64 = branch.iter().map(|block| block.records).sum();
-    if !(may_lack_rows(fate) && snapshot.record_count() < records) {
-        same("the count of records", &[snapshot.record_count()], &[records])?;
-    }
+    same("the count of records", &[snapshot.record_count()], &[records])?;
     is_final(truth, snapshot.head.finalized)
 }
 

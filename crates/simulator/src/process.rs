@@ -114,7 +114,7 @@ impl Stage {
             self.sync_failures.lock().insert(host, outcome.as_ref().err().map(Error::to_string));
             outcome.or_else(tolerate)?;
             self.fate.judge(
-                checks::index(&index, &self.truth.lock(), &self.fate)
+                checks::index(&index, &self.truth.lock())
                     .map_err(|violation| format!("after a sync of {host}, {violation}")),
             );
         }
@@ -139,7 +139,7 @@ impl Stage {
                     index.folder().join("manifest.db"),
                     ["UPDATE OF state ON checkpoint", "INSERT ON files"].map(String::from).into(),
                 ),
-                check: Box::new(move || checks::index(&checked, &stage.truth.lock(), &stage.fate)),
+                check: Box::new(move || checks::index(&checked, &stage.truth.lock())),
             };
             spawn(&mut tasks, Pipeline::new(index.name(), source, sink).start(Start::First), &shutdown);
             if self.bucket.is_some() {

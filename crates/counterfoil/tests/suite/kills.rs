@@ -79,7 +79,7 @@ pub async fn kill_among_forks(scene: &Scene, kills: usize, working_ms: u64) {
             }
             // On a busy machine, a run needs longer to get anything done.
             let moved = receipts.insert(checkpoint.to_string());
-            patience_ms = if moved { working_ms } else { patience_ms + working_ms / 4 };
+            patience_ms = if moved { working_ms } else { (patience_ms * 3 / 2).min(working_ms * 20) };
         }
     };
     tokio::select! {

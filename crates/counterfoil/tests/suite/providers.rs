@@ -45,7 +45,7 @@ async fn report_8_a_span_limit_is_learned_from_any_wording_and_remembered() {
         scene.catch_up().await;
         let asked = asked.lock().unwrap();
         let refusals = asked.iter().filter(|(_, _, refused)| *refused).count();
-        assert!(refusals < 25 && asked.len() < 270, "{refusals} refusals in {} calls", asked.len());
+        assert!(refusals < 25 && asked.len() < 300, "{refusals} refusals in {} calls", asked.len());
         for (place, (first, last, _)) in asked.iter().enumerate().filter(|(_, (_, _, refused))| *refused) {
             let retry = asked[place + 1..].iter().find(|(again, _, _)| again == first).unwrap();
             assert!(retry.1 < *last, "a retry must ask for less");

@@ -7,13 +7,13 @@ use super::{
     fault::{Fault, Kind},
     head::View,
     limits::{AnswerSize, Refusal},
-    logs::Logs,
+    logs::{BlockLogs, Logs},
     node::{Node, hex},
     query::LogQuery,
     selection::Habits,
 };
 use serde_json::json;
-use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
 use tokio::time::Instant;
 
 /// A margin of a block at each end is worth its place in a call of this many blocks, or of the second number where
@@ -45,14 +45,50 @@ pub(super) struct Asker<'a> {
     pub habits: &'a mut Habits,
     /// Whether an answer that is as long as the longest is checked for a cap.
     pub checks_caps: bool,
-    /// The last answer, if it may have been cut after its last block: its length, the blocks left, and its logs there.
+    /// The last answer that may have been cut after its last block: its length, the blocks left, and its logs there.
     pub maybe_cut: Option<(usize, RangeInclusive<u64>, usize)>,
+    /// How many logs the first and last blocks of answers had, until an account covers them.
+    pub answer_ends: BTreeMap<u64, usize>,
 }
 
 impl Asker<'_> {
     /// An account of the blocks from `first` to some height up to `last`. With `margins`, the call takes in one more
     /// block at each end, whose logs show that it was not cut there.
     pub async fn ask(
+        &mut self,
+        query: &LogQuery,
+        first: u64,
+        last: u64,
+        margins: bool,
+    ) -> Result<Account, Fault> {
+        let account = self.ask_uncut(query, first, last, margins).await?;
+        // Logs that were set aside, as a margin's or as maybe cut, must not go missing when their turn comes.
+        let ends = Vec::from_iter(self.answer_ends.extract_if(..=*account.heights.end(), |_, _| true));
+        let is_short = |(height, count): &(u64, usize)| {
+            let has = account.logs.blocks.get(height).map_or(0, |block| self.own_count(block));
+            *height >= first && has < *count && !self.is_near_tip(*height)
+        };
+        if let Some((height, _)) =
+            ends.into_iter().find(is_short).filter(|_| self.strictness == Strictness::Usual)
+        {
+            self.was_short(height)?;
+        }
+        Ok(account)
+    }
+
+    /// How many of the logs of `block`, which may answer a wider question, are the query's own.
+    fn own_count(&self, block: &BlockLogs) -> usize {
+        block.logs().filter(|log| self.query.selector.matches(log)).count()
+    }
+
+    fn note_ends(&mut self, logs: &Logs) {
+        for (height, block) in logs.blocks.first_key_value().into_iter().chain(logs.blocks.last_key_value()) {
+            let count = self.own_count(block);
+            self.answer_ends.entry(*height).and_modify(|most| *most = count.max(*most)).or_insert(count);
+        }
+    }
+
+    async fn ask_uncut(
         &mut self,
         query: &LogQuery,
         first: u64,
@@ -70,6 +106,7 @@ impl Asker<'_> {
                 margins && *asked.end() > first && *asked.end() != last && self.has_room_for_margins(&asked);
             let mut end = (asked.end() - u64::from(has_upper_margin)).min(last);
             self.expect_no_cut_before(&asked, &answer)?;
+            self.note_ends(&answer.logs);
             if let Some((head, tail)) = answer.logs.extent().filter(|_| self.checks_caps)
                 && self.may_be_cut(&answer, head).await?
             {
@@ -80,6 +117,8 @@ impl Asker<'_> {
                     continue;
                 }
                 if head == tail {
+                    self.maybe_cut =
+                        (head < *asked.end()).then(|| (answer.length, head + 1..=*asked.end(), 0));
                     return self.with_receipts(query, head, answer).await;
                 }
                 if tail <= first {
@@ -247,12 +286,8 @@ impl Asker<'_> {
     }
 
     /// Looks in `answer` for logs that the one before should have had.
-    fn expect_no_cut_before(
-        &mut self,
-        asked: &RangeInclusive<u64>,
-        answer: &LogsAnswer,
-    ) -> Result<(), Fault> {
-        match self.maybe_cut.take().filter(|(_, left, _)| asked.contains(left.start())) {
+    fn expect_no_cut_before(&self, asked: &RangeInclusive<u64>, answer: &LogsAnswer) -> Result<(), Fault> {
+        match self.maybe_cut.clone().filter(|(_, left, _)| asked.contains(left.start())) {
             Some((length, left, had))
                 if answer.logs.blocks.range(left.clone()).map(|(_, block)| block.count()).sum::<usize>()
                     > had =>

@@ -40,8 +40,9 @@ impl Asker<'_> {
             let may_have_lagged = is_linked(header) && header.height + lag_blocks > self.view.tip.height;
             let is_sample = hint == Hint::Possible && samples > 0;
             samples -= usize::from(is_sample);
-            if may_have_lagged || is_sample || hint == Hint::Likely {
-                inquiries.push(self.look_into(header, may_have_lagged, is_sample || hint == Hint::Likely));
+            let is_likely = hint == Hint::Likely;
+            if may_have_lagged || is_sample || is_likely {
+                inquiries.push(self.look_into(header, may_have_lagged || is_likely, is_sample || is_likely));
             }
         }
         let mut findings = stream::iter(inquiries).buffered(BLOCKS_IN_FLIGHT);
@@ -66,6 +67,16 @@ impl Asker<'_> {
             return self.uncut(logs, header).await.map(Some);
         }
         if by_other_means { self.expect_silence(header).await.map(|()| None) } else { Ok(None) }
+    }
+
+    /// Keeps the longer of a block's account in `logs` and those by its hash.
+    pub async fn settle_dispute(&self, logs: &mut Logs, header: &BlockHeader) -> Result<(), Fault> {
+        let had = logs.blocks.get(&header.height).map_or(0, BlockLogs::count);
+        if let Some(whole) = self.ask_by_hash(header, true).await?.0.filter(|whole| whole.count() > had) {
+            logs.blocks.insert(header.height, whole);
+            self.was_short(header.height)?;
+        }
+        Ok(())
     }
 
     /// Fails, with the node caught, if a block has logs of the query after all.

@@ -12,12 +12,13 @@ use super::{
 use crate::Selector;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
-use std::{ops::RangeInclusive, time::Duration};
+use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed, time::Duration};
 use tokio::time::Instant;
 
 /// Once a meter has refused a block's receipts this many times, those of each transaction are read for a while.
 const MOST_SLOW_DOWNS_OF_RECEIPTS: u32 = 3;
 const RECEIPTS_RETRY_AFTER: Duration = Duration::from_secs(300);
+const ROUNDS_FOR_RECEIPTS: u32 = 3;
 
 /// One answer of `eth_getLogs`.
 pub(super) struct LogsAnswer {
@@ -135,15 +136,24 @@ impl Node {
         }
     }
 
+    /// The logs of `query` in a block that is named by its height, in one answer that nothing checks.
+    pub async fn logs_by_range(
+        &self,
+        query: &LogQuery,
+        header: &BlockHeader,
+    ) -> Result<Option<BlockLogs>, Fault> {
+        let scope = json!({"fromBlock": hex(header.height), "toBlock": hex(header.height)});
+        Ok(self.block_logs(query, scope, header).await?.0)
+    }
+
     /// Every log of a block, if it has any, in one answer that nothing checks; or `None` if the node will not answer
     /// a question with no filter.
     pub async fn every_log_if_allowed(
         &self,
         header: &BlockHeader,
     ) -> Result<Option<Option<BlockLogs>>, Fault> {
-        let scope = json!({"fromBlock": hex(header.height), "toBlock": hex(header.height)});
-        match self.block_logs(&LogQuery::everything(), scope, header).await {
-            Ok((logs, _)) => Ok(Some(logs)),
+        match self.logs_by_range(&LogQuery::everything(), header).await {
+            Ok(logs) => Ok(Some(logs)),
             Err(fault) if matches!(fault.kind, Kind::Forked | Kind::SlowDown(_)) => Err(fault),
             // If that was an outage, the next call meets it too.
             Err(_) => Ok(None),
@@ -181,6 +191,18 @@ impl Node {
         if header.is_null_round() {
             return Ok(Some(None));
         }
+        // If it has given any, it may only be one backend that lacks these.
+        let rounds = if self.has_given_receipts.load(Relaxed) { ROUNDS_FOR_RECEIPTS } else { 1 };
+        for _ in 0..rounds {
+            if let Some(logs) = self.receipts_by_any_method(header).await? {
+                self.has_given_receipts.store(true, Relaxed);
+                return Ok(Some(logs));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn receipts_by_any_method(&self, header: &BlockHeader) -> Result<Option<Option<BlockLogs>>, Fault> {
         let mut has_method = false;
         for block in [json!(header.hash), hex(header.height)] {
             let is_by_hash = block == json!(header.hash);

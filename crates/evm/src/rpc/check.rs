@@ -44,6 +44,8 @@ pub(super) struct Found {
     pub was_disputed: bool,
     /// The blocks whose logs are believed without asking again.
     believed: BTreeSet<u64>,
+    /// Those that two answers gave alike.
+    agreed: BTreeSet<u64>,
     /// The blocks that each call of the first asking covers, and those that it named.
     calls: Vec<(RangeInclusive<u64>, RangeInclusive<u64>)>,
     widest_call_blocks: u64,
@@ -178,6 +180,7 @@ impl Asker<'_> {
             return self.ask(self.query, first, last, false).await;
         };
         let window = self.habits.window;
+        self.maybe_cut = None;
         let account = self.ask(&wide, first, last, false).await;
         self.maybe_cut = None;
         let is_heavy = account.as_ref().is_ok_and(|account| account.size.bytes > PAGE_BYTES / 4);
@@ -218,10 +221,12 @@ impl Asker<'_> {
                 (Some(old), Some(new)) if old.block().has_records_of(&new.block()) => {
                     // The wide question agrees with the query's own, which therefore works.
                     self.habits.skips_wide_question = true;
+                    found.agreed.insert(*height);
                     continue;
                 }
                 (old, Some(new)) if old.is_none_or(|old| old.count() < new.count()) => {
                     found.logs.blocks.insert(*height, new);
+                    found.agreed.remove(height);
                     found.witnesses.extend(witness);
                 }
                 _ => {}
@@ -301,6 +306,12 @@ impl Asker<'_> {
 }
 
 impl Found {
+    /// The blocks whose logs rest on the end of one answer, which the others did not bear out.
+    pub fn disputed_heights(&self) -> Vec<u64> {
+        let is_alone = |height: &u64| !self.believed.contains(height) && !self.agreed.contains(height);
+        self.logs.blocks.keys().copied().filter(|height| self.was_disputed && is_alone(height)).collect()
+    }
+
     /// Ranges that cover the blocks from `first` on which are not believed yet, and few bytes of those that are.
     fn unbelieved_stretches(&self, first: u64) -> Vec<RangeInclusive<u64>> {
         let mut stretches = Vec::<RangeInclusive<u64>>::new();

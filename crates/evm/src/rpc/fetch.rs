@@ -31,6 +31,8 @@ const KEPT_BLOCKS: u64 = 256;
 const HEADERS_PER_PAGE: (f64, f64) = (1000.0, 4.0);
 /// After the first few, one page in this many has a sample of its silence audited.
 const PAGES_PER_SAMPLE: u64 = 8;
+/// A silence this long may be a gap in the node's index of logs.
+const LONG_SILENCE_BLOCKS: u64 = 256;
 
 /// One read of some blocks for one selection.
 pub(super) struct Fetcher {
@@ -135,6 +137,7 @@ impl Fetcher {
             habits,
             checks_caps: true,
             maybe_cut: None,
+            answer_ends: BTreeMap::new(),
         }
     }
 
@@ -215,7 +218,12 @@ impl Fetcher {
 
         let is_sampled =
             !is_provisional && (habits.pages_read < 3 || habits.pages_read.is_multiple_of(PAGES_PER_SAMPLE));
-        let heights = self.heights_to_check(&found, first, end, is_sampled);
+        let mut heights = self.heights_to_check(&found, first, end, is_sampled);
+        let long_silences = found
+            .iter()
+            .filter_map(|found| middle_of_longest_silence(&found.logs, first, end, LONG_SILENCE_BLOCKS));
+        let long_silences = BTreeSet::from_iter(long_silences.filter(|height| view.is_final(*height)));
+        heights.extend(&long_silences);
         let headers = node.headers_in(view, &Vec::from_iter(heights)).await?;
         if let Some(before) = before.filter(|_| !is_provisional)
             && node.header(last).await?.hash != before.hash
@@ -232,10 +240,16 @@ impl Fetcher {
                 node.saw_backend_at(orphan.height);
                 return Err(Fault::forked());
             }
-            self.asker(query, habits)
-                .audit(&mut found.logs, &Vec::from_iter(headers.values()), is_sampled)
-                .await?;
+            let asker = self.asker(query, habits);
+            for height in found.disputed_heights() {
+                asker.settle_dispute(&mut found.logs, &headers[&height]).await?;
+            }
+            asker.audit(&mut found.logs, &Vec::from_iter(headers.values()), is_sampled).await?;
             logs.merge(found.logs).map_err(|_| Fault::forked())?;
+        }
+        let silences = long_silences.into_iter().filter_map(|height| headers.get(&height));
+        for header in silences.filter(|header| !logs.blocks.contains_key(&header.height)) {
+            node.expect_logs_indexed(header).await?;
         }
         let fetched_count = logs.count();
         let fetched = self.finish(logs, first, end, headers, is_provisional.then_some(Basis::Range)).await?;
@@ -320,7 +334,8 @@ impl Fetcher {
             let is_in_doubt =
                 |height: &u64| found.was_disputed || *height >= first_linked || !view.is_final(*height);
             heights.extend(witnesses.chain(last_block).filter(is_in_doubt));
-            heights.extend(middle_of_longest_silence(&found.logs, first, end).filter(|_| is_sampled));
+            heights.extend(found.disputed_heights());
+            heights.extend(middle_of_longest_silence(&found.logs, first, end, 1).filter(|_| is_sampled));
         }
         heights
     }
@@ -362,9 +377,9 @@ impl Fetcher {
     }
 }
 
-fn middle_of_longest_silence(logs: &Logs, first: u64, end: u64) -> Option<u64> {
+fn middle_of_longest_silence(logs: &Logs, first: u64, end: u64, least_blocks: u64) -> Option<u64> {
     let starts = [first].into_iter().chain(logs.blocks.keys().map(|height| height + 1));
     let ends = logs.blocks.keys().copied().chain([end + 1]);
     let longest = starts.zip(ends).max_by_key(|(start, end)| end - start)?;
-    (longest.0 < longest.1).then(|| longest.0.midpoint(longest.1 - 1))
+    (longest.1 - longest.0 >= least_blocks).then(|| longest.0.midpoint(longest.1 - 1))
 }

@@ -1,11 +1,14 @@
 //! Where a node's history begins, and which block a time falls in.
 
 use super::{
+    credit::Strictness,
     fault::{Fault, Kind},
     head::View,
     node::Node,
+    query::LogQuery,
     wire::BlockHeader,
 };
+use crate::Selector;
 use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
 
 /// No node drops the logs of blocks this near its tip.
@@ -128,6 +131,9 @@ impl Node {
                 return Err(self
                     .fault(Kind::Pruned, &format!("has the header of block {height} but not its receipts")));
             }
+            if !has_logs {
+                self.expect_logs_indexed(&header).await?;
+            }
             if has_logs || has_transactions {
                 self.held_from.fetch_min(height, Relaxed);
             }
@@ -136,5 +142,33 @@ impl Node {
             self.probed_from.fetch_min(first, Relaxed);
         }
         Ok(())
+    }
+
+    /// Fails, with the node caught, if it finds no logs in a block whose receipts have some. A node may hold blocks that
+    /// its index of logs does not cover.
+    pub async fn expect_logs_indexed(&self, header: &BlockHeader) -> Result<(), Fault> {
+        let is_telling = header.telling_bloom().is_some_and(|bloom| *bloom != [0; 256]);
+        if !is_telling
+            || self.strictness() == Strictness::Receipts
+            || !matches!(self.every_log_if_allowed(header).await?, Some(None))
+        {
+            return Ok(());
+        }
+        let receipts = self.receipts(header).await?.flatten();
+        let Some(address) = receipts.and_then(|logs| logs.logs().next().map(|log| *log.address)) else {
+            return Ok(());
+        };
+        // Some nodes find nothing for a question with no filter, and that does no harm.
+        let query = LogQuery::new(Selector { addresses: [address].into(), ..Selector::default() });
+        let askings = self.credit.lock().askings();
+        for _ in 0..askings {
+            if self.logs_by_range(&query, header).await?.is_some() {
+                return Ok(());
+            }
+        }
+        Err(self.catch(
+            Strictness::Receipts,
+            &format!("finds no logs in block {}, whose receipts have some", header.height),
+        ))
     }
 }

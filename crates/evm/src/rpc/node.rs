@@ -48,6 +48,7 @@ pub(super) struct Node {
     pub receipts_refused_at: Mutex<Option<Instant>>,
     /// Whether a long backfill from it has been warned of.
     pub has_forecast: AtomicBool,
+    pub has_given_receipts: AtomicBool,
     /// Set by its first answer.
     pub chain_id: OnceLock<u64>,
     identity: tokio::sync::Mutex<Option<(Network, Instant)>>,
@@ -75,6 +76,7 @@ impl Node {
             state_syncs: Mutex::default(),
             receipts_refused_at: Mutex::default(),
             has_forecast: false.into(),
+            has_given_receipts: false.into(),
             chain_id: OnceLock::new(),
             identity: Default::default(),
             identity_doubted_at: Mutex::default(),

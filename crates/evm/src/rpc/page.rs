@@ -113,7 +113,10 @@ impl Fetched {
             self.select(&first, last.as_ref(), filter)?
         };
         let ids = records.blocks().map(|block| block.header.id());
-        let blocks = ids.filter(|block| block.height >= self.first_marked || block.height == end).collect();
+        let mut blocks = Vec::from_iter(ids);
+        // The newest final block is marked too, or its rows would count as ones that a fork may undo.
+        let unmarked = blocks.partition_point(|block| block.height < self.first_marked);
+        blocks.drain(..unmarked.saturating_sub(1));
         Ok(Page::new(records, blocks, self.view.head()))
     }
 

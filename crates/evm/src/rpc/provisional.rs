@@ -186,8 +186,16 @@ async fn confirm(run: &[Arc<Unconfirmed>], node: &Node, view: &View) -> Result<(
     let mut logs = Logs::default();
     for query in queries.iter() {
         let strictness = node.strictness();
-        let mut asker =
-            Asker { node, query, view, strictness, habits: &mut habits, checks_caps: true, maybe_cut: None };
+        let mut asker = Asker {
+            node,
+            query,
+            view,
+            strictness,
+            habits: &mut habits,
+            checks_caps: true,
+            maybe_cut: None,
+            answer_ends: BTreeMap::new(),
+        };
         let mut next = first;
         while next <= last {
             let account = asker.ask_in_other_words(next, last).await?;

@@ -257,3 +257,54 @@ async fn g5_a_backend_that_is_stuck_on_a_lost_branch_deep_in_history_is_not_beli
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn g6_logs_that_were_given_once_are_not_lost_to_the_silence_that_follows() {
+    for truthful_calls in 1..4 {
+        let mut lone = Chain::new(1);
+        lone.mine_empty(49).mine(1, &dense()).mine_empty(1000);
+        let node = node(lone, NodeLimits::default());
+        let calls = Mutex::new(0..);
+        // It is silent for as many calls as a node that has not been caught is asked.
+        node.intercept(move |method, params| {
+            let covers = range(method, params).is_some_and(|(first, last)| (first..=last).contains(&50));
+            let call = (covers && params[0].get("address").is_some()).then(|| calls.lock().next())??;
+            (truthful_calls..truthful_calls + 3).contains(&call).then(|| lie(Lie::Empty))
+        });
+        catch_up(&node, &format!("{truthful_calls} true answers first")).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn g6_a_gap_in_a_nodes_index_of_logs_is_read_from_receipts() {
+    let (others, own) = (counterfoil_sim::mainnet(3), sparse(150));
+    let content: counterfoil_sim::Content = Arc::new(move |height, rng| {
+        let others = others(height, rng).into_iter().filter(|log| log.address != TOKEN);
+        others.chain(own(height, rng)).collect()
+    });
+    for gap in [0..1000, 900..2000] {
+        let node = node(chain(3000, &content), NodeLimits::default());
+        let case = format!("no logs in {gap:?}");
+        node.intercept(move |method, _| {
+            let gap = gap.clone();
+            let is_in_gap = move |log: &Value| {
+                gap.contains(&u64::from_str_radix(&log["blockNumber"].as_str().unwrap()[2..], 16).unwrap())
+            };
+            let edit = move |logs: &mut Value| logs.as_array_mut().unwrap().retain(|log| !is_in_gap(log));
+            (method == "eth_getLogs").then(|| Reply::Edited(Box::new(edit)))
+        });
+        assert!(catch_up(&node, &case).await, "{case}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn g6_a_cap_within_a_block_is_not_believed_for_want_of_receipts() {
+    let node = node(chain(200, &dense()), NodeLimits { silent_results: 1, ..NodeLimits::default() });
+    let no_method = || Reply::Error(-32601, "method not found".into());
+    node.intercept(move |method, _| method.contains("Receipt").then(no_method));
+    let mut consumer = Consumer::new(connect(&[&node]).logs(of([TOKEN])), 0, StreamOptions::default());
+    consumer.follow(Duration::from_secs(60)).await;
+    assert_eq!(consumer.held, []);
+    let reason = consumer.stream.health().report().reason.unwrap();
+    assert!(reason.contains("cannot be known to be whole"), "{reason}");
+}
