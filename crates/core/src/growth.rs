@@ -85,7 +85,7 @@ impl<B: Batch> Growth<B> {
         };
         let (start, network) = (Cursor::starting_at(owed.start), Some(stored.network.clone()));
         let stream = Stream::resume(self.source.clone(), start.into(), options, self.health.clone(), network);
-        let stream = stream.giving_up(self.gives_up).putting_off_rechecks(true).believing_a_final_tip();
+        let stream = stream.giving_up(self.gives_up).putting_off_rechecks(true).taking_finality_as_given();
         // A cursor has no hash only where its block is final.
         let floor = if end.parent_hash.is_none() { end } else { trail.floor() };
         let (sender, lots) = mpsc::channel(1);

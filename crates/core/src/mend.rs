@@ -26,7 +26,7 @@ pub(crate) struct Mender {
 impl Mender {
     pub fn new(trail: &mut Trail, health: Health) -> Self {
         let end_height = trail.cursor().next_height;
-        if let Some(height) = trail.assurance.provisional_height.take() {
+        if let Some(height) = trail.assurance.provisional_height {
             trail.assurance.doubt(height, end_height);
         }
         Self {
@@ -74,7 +74,9 @@ impl Mender {
     /// Takes note of how the trail's newest page was read.
     pub fn note_page(&self, trust: &Trust, trail: &mut Trail) {
         let next_height = trail.cursor().next_height;
-        trail.assurance.provisional_height = trust.provisional_height.filter(|height| *height < next_height);
+        let provisional_height = trust.provisional_height.filter(|height| *height < next_height);
+        trail.assurance.provisional_height =
+            provisional_height.into_iter().chain(trail.assurance.unconfirmed_height()).min();
         if self.is_strict && trail.assurance.recheck_height.is_none() {
             trail.assurance.strict_height = next_height;
         }

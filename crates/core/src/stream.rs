@@ -59,8 +59,8 @@ pub struct Stream<S: Source + ?Sized> {
     puts_off_rechecks: bool,
     /// Whether others follow the chain through the consumer, and so must be told when its blocks change in place.
     feeds_an_index: bool,
-    /// Whether a node that calls its newest block final is taken at its word.
-    believes_a_final_tip: bool,
+    /// Whether all that the source calls final counts as such, with nothing held back.
+    takes_finality_as_given: bool,
     /// The head that came with the last step, if that was a page.
     head: Option<Head>,
     /// The limit when the stream began, so that `once` ends even on a chain faster than its sink.
@@ -95,7 +95,7 @@ impl<S: Source + ?Sized> Stream<S> {
             mender: Mender::new(&mut trail, health.clone()),
             puts_off_rechecks: false,
             feeds_an_index: false,
-            believes_a_final_tip: options.finalized_only,
+            takes_finality_as_given: options.finalized_only,
             source,
             options,
             trail,
@@ -126,12 +126,16 @@ impl<S: Source + ?Sized> Stream<S> {
 
     /// An index's own finality is that of its consumers, some of which take nothing else, so none is held back.
     pub(crate) fn feeding_an_index(self, feeds_an_index: bool) -> Self {
-        Self { feeds_an_index, believes_a_final_tip: self.believes_a_final_tip || feeds_an_index, ..self }
+        Self {
+            feeds_an_index,
+            takes_finality_as_given: self.takes_finality_as_given || feeds_an_index,
+            ..self
+        }
     }
 
     /// For a reading of blocks whose finality another stream has already judged.
-    pub(crate) fn believing_a_final_tip(self) -> Self {
-        Self { believes_a_final_tip: true, ..self }
+    pub(crate) fn taking_finality_as_given(self) -> Self {
+        Self { takes_finality_as_given: true, ..self }
     }
 
     pub(crate) fn source(&self) -> &S {
@@ -314,8 +318,11 @@ impl<S: Source + ?Sized> Stream<S> {
         }
         self.head = Some(page.head);
         self.conflict = None;
-        if trust.calls_tip_final && !self.believes_a_final_tip {
-            let final_height = page.head.tip_height.saturating_sub(BLOCKS_NOT_BELIEVED_FINAL);
+        let below_tip =
+            trust.calls_tip_final.then(|| page.head.tip_height.saturating_sub(BLOCKS_NOT_BELIEVED_FINAL));
+        let below_doubt = self.trail.assurance.unconfirmed_height().map(|height| height.saturating_sub(1));
+        let final_height = below_tip.into_iter().chain(below_doubt).min();
+        if let Some(final_height) = final_height.filter(|_| !self.takes_finality_as_given) {
             self.trail.advance_with_finality_up_to(&page, final_height);
             page.head.finalized = self.trail.finalized();
         } else {

@@ -48,6 +48,12 @@ impl Assurance {
         *self == Self::default()
     }
 
+    /// The lowest block that was never confirmed and has yet to be read again. It must not become final before then, or
+    /// some consumers could not mend it.
+    pub fn unconfirmed_height(&self) -> Option<u64> {
+        self.provisional_height.filter(|_| self.recheck_height.is_some())
+    }
+
     /// Takes note that the blocks from `height` on are in doubt, where those below `next_height` have been read.
     pub fn doubt(&mut self, height: u64, next_height: u64) {
         if height < next_height {
