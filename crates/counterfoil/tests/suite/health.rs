@@ -138,6 +138,9 @@ async fn g12_a_full_disk_is_waited_out(kind: Kind) {
 on_sinks!(g12_a_full_disk_is_waited_out: Sqlite, Parquet);
 
 async fn g12_report_34_a_block_larger_than_any_page_gets_through(kind: Kind) {
+    // The stand-in takes a whole core to write out this block, so the sinks take turns.
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let mut chain = Chain::new(1)
         .mine_empty(1_000_000)
         .mine(1, &counterfoil_sim::transfers(50_000..=50_000, 100))
