@@ -165,6 +165,7 @@ async fn g5_a_restarted_local_chain_is_named_with_its_cure() {
         local.pay(value).await;
     }
     local.holds(&Vec::from_iter(1..20)).await;
+    local.project.health("token", json!({"finalized_height": 12})).await;
     local.node.restart().await;
     let hint = "If it is a local chain that was restarted, start over with `counterfoil reset token`";
     running.logs(hint).await;

@@ -133,7 +133,8 @@ impl Node {
             (Some(depth), ..) => self.block_at_depth(tip, depth).await?,
             (None, Tagged::Block(block), _) => {
                 let mut finality = self.finality.lock();
-                finality.calls_tip_final = block.height >= tip.height;
+                // Every node calls block 0 final, so a chain that has only just begun shows nothing.
+                finality.calls_tip_final = block.height >= tip.height.max(1);
                 Some(block)
             }
             (None, Tagged::Failed(fault), Tag::FailingSince(_)) => {
